@@ -6,11 +6,11 @@ from jax.typing import ArrayLike
 
 from jaxrobust.core.columns import map_columns, sum_columns
 from jaxrobust.core.geometry import combine
+from jaxrobust.core.kernels import count_rows
 from jaxrobust.core.layout import PyTree
 from jaxrobust.core.numerics import matmul
 from jaxrobust.core.rows import Rows
 from jaxrobust.core.selection import normalised
-from jaxrobust.core.sorting import count_rows
 from jaxrobust.core.stacks import per_row
 from jaxrobust.core.stages import Aggregate, Aggregator, Context, average
 

@@ -79,7 +79,8 @@ class Bulyan(Aggregator, name="bulyan"):
         void = jnp.sum(picks, axis=1) == 0  # only when over 2f rows are invalid
         if rows.temperature is not None:
             picks = relaxed(picks, krum_scores(rows, n - f - 2), n - 2 * f, rows.temperature)
-        selected = rows.mixed(picks, valid, void)
+        are_copies = rows.temperature is None and self.selection != "multi_krum"
+        selected = (rows.selected if are_copies else rows.mixed)(picks, valid, void)
         centre = coordinate_median(selected, self.even).value
         update, weights = mean_around(selected, centre, selected.n - 2 * f)
         return Aggregate(update, matmul(weights, picks))

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jaxrobust.attacks.anomaly import Anomaly, anomaly_term, norm, vectors
 from jaxrobust.attacks.training import Trainer, TrainingAttack
 from jaxrobust.attacks.triggers import PixelTrigger
-from jaxrobust.core.bisection import values_at
 from jaxrobust.core.checks import check_choice, check_count, check_real
 from jaxrobust.core.component import Component, call_naming, nested, static
 from jaxrobust.core.layout import PyTree, Real
-from jaxrobust.core.numerics import clip_factors
+from jaxrobust.core.numerics import clip_factors, nan_as_inf
+from jaxrobust.core.selection import kth_lowest
 from jaxrobust.core.stages import plain_callable
 
 Poison = Callable[..., Any]
@@ -204,7 +204,7 @@ class Neurotoxin(ModelReplacement, name="neurotoxin"):
         if client.last_update is None:
             raise ValueError(f"{self.name} needs the last global update; pass last_update= to Client")
         sizes = jnp.abs(jnp.concatenate(vectors(client.last_update)))
-        edge = values_at(sizes[:, None], [len(sizes) - math.floor(self.avoided * len(sizes)) - 1])[0][0]
+        edge = kth_lowest(nan_as_inf(sizes), len(sizes) - math.floor(self.avoided * len(sizes)))
 
         def project(delta: PyTree) -> PyTree:
             return jax.tree.map(

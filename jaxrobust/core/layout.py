@@ -28,6 +28,10 @@ def working_dtype(*dtypes: Any) -> np.dtype[Any]:
     return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
+def joined(blocks: Sequence[Array], dtype: Any) -> Array:
+    return lax.concatenate([block.astype(dtype) for block in blocks], 1)
+
+
 def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:
     """Cuts the last axis into pieces of these sizes."""
     axis = array.ndim - 1

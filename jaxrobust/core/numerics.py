@@ -1,7 +1,8 @@
 """Small numerical pieces that keep values exact and derivatives finite."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +13,19 @@ from jax import Array, lax
 def matmul(left: Array, right: Array) -> Array:
     """A product in full precision, also on TF32 and TPU matrix units."""
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def nan_as_inf(values: Array) -> Array:
+    return lax.select(values != values, lax.full_like(values, jnp.inf), values)
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """A sum written out term by term, which XLA fuses into one loop. On a CPU, `sum(axis=0)` is 50 times slower."""
+    return functools.reduce(operator.add, terms)
+
+
+def split_rows(tile: Array) -> list[Array]:
+    return [lax.index_in_dim(tile, i, keepdims=False) for i in range(len(tile))]
 
 
 def safe_sqrt(squares: Array) -> Array:
@@ -43,30 +57,17 @@ def clip_factors(norms: Array, radius: float | Array) -> Array:
     return jnp.where(long | jnp.isinf(norms), safe_divide(jnp.where(long, radius, 0), norms), 1)
 
 
+def distances_from_products(products: Array, valid: Array) -> Array:
+    """Squared distances from a Gram matrix: zero on the diagonal, and otherwise infinite for invalid rows."""
+    half = jnp.diagonal(products) / 2  # halves, so that valid rows never overflow
+    squares = 2 * jnp.clip((half[:, None] + half[None]) - products, 0, jnp.finfo(products.dtype).max / 2)
+    squares = jnp.where(valid[:, None] & valid[None], squares, jnp.inf)
+    return jnp.where(jnp.eye(len(valid), dtype=bool), 0, squares)
+
+
 def filled_like(reference: Array, shape: tuple[int, ...], value: Any = 0, dtype: Any = None) -> Array:
     """A constant that may start a loop over `reference`: inside `shard_map`, both vary over the same axes."""
     return lax.full_like(reference, value, dtype=dtype, shape=shape)
-
-
-def in_a_branch(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)` in a branch that XLA cannot foresee, and so fuses with nothing outside it.
-
-    On jax 0.10, a barrier on the result does not stop the fusion.
-    """
-    value = jax.eval_shape(function, *arrays)
-
-    def never(*arrays: Array) -> Array:
-        return filled_like(arrays[0], value.shape, dtype=value.dtype)
-
-    return jnp.asarray(lax.cond(lax.optimization_barrier(True), function, never, *arrays))
-
-
-def stored(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, computed once. On a CPU, XLA would fuse it into a broadcast and repeat it for each row."""
-    function = jax.jit(function)  # traced once for both platforms
-    return jnp.asarray(
-        lax.platform_dependent(*arrays, cpu=functools.partial(in_a_branch, function), default=function)
-    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

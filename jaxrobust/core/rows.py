@@ -10,9 +10,6 @@ from jax import Array
 from jaxrobust.core import sharding
 from jaxrobust.core.layout import Layout, PyTree
 from jaxrobust.core.numerics import filled_like, matmul
-from jaxrobust.core.sorting import add_up, split_rows
-
-_FUSION_LIMIT = 15  # rows; XLA stores an array that a loop reads in more places
 
 
 class Mixing(NamedTuple):
@@ -21,22 +18,27 @@ class Mixing(NamedTuple):
     matrix: Array  # (rows, stored rows), or its diagonal alone
     usable: Array  # the other stored rows count as zero, since zero times infinity is NaN
     void: Array | None = None  # rows that are NaN
+    picked: Array | None = None  # if the matrix only copies rows, their indices
 
     @property
-    def fuses(self) -> bool:
-        return max(self.matrix.shape) <= _FUSION_LIMIT
+    def is_product(self) -> bool:
+        """Whether applying it takes a matrix product."""
+        return self.matrix.ndim == 2 and self.picked is None
 
-    def apply(self, tile: Array, *, fused: bool = False) -> Array:
-        """With `fused`, as elementwise steps that join the loop of the kernel that follows."""
-        if fused and self.matrix.ndim == 2:
-            rows = (
-                jnp.where(usable, row, 0) for usable, row in zip(self.usable, split_rows(tile), strict=True)
-            )
-            tile = add_up(self.matrix[:, j : j + 1] * row[None] for j, row in enumerate(rows))
-        else:
-            tile = jnp.where(self.usable[:, None], tile, 0)
-            tile = self.matrix[:, None] * tile if self.matrix.ndim == 1 else matmul(self.matrix, tile)
+    def apply(self, tile: Array) -> Array:
+        if self.picked is not None:
+            return self.with_nan_rows(jnp.take(tile, self.picked, axis=0, mode="clip"))
+        tile = jnp.where(self.usable[:, None], tile, 0)
+        return self.with_nan_rows(
+            matmul(self.matrix, tile) if self.is_product else self.matrix[:, None] * tile
+        )
+
+    def with_nan_rows(self, tile: Array) -> Array:
         return tile if self.void is None else jnp.where(self.void[:, None], jnp.nan, tile)
+
+    def of_stored_rows(self, weights: Array) -> Array:
+        """The weights of the stored rows in a weighted sum of the mixed ones."""
+        return jnp.where(self.usable, compose(weights[None], self.matrix)[0], 0)
 
 
 class Gram(NamedTuple):
@@ -138,6 +140,13 @@ class Rows:
                 points = jnp.pad(weights, (0, 1)).at[-1, -1].set(1)
             gram = self.gram.mixed(points, jnp.ones(len(weights), bool) if void is None else ~void)
         return self._mapped(weights, valid, void, gram)
+
+    def selected(self, picks: Array, valid: Array, void: Array) -> "Rows":
+        """As `mixed`, where each row of `picks` that is not `void` has a single 1, at a valid row."""
+        rows = self.mixed(picks, valid, void)
+        if self.mixing is not None or rows.mixing is None:
+            return rows
+        return dataclasses.replace(rows, mixing=rows.mixing._replace(picked=jnp.argmax(picks, axis=1)))
 
     def _mapped(self, matrix: Array, usable: Array, void: Array | None, gram: Gram | None) -> "Rows":
         mixing = Mixing(matrix, usable, void)

@@ -4,20 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.bisection import values_at
-from jaxrobust.core.numerics import safe_divide
-from jaxrobust.core.sorting import nan_as_inf
+from jaxrobust.core import kernels
+from jaxrobust.core.numerics import nan_as_inf, safe_divide
 
-_SORT_LIMIT = 32  # rows, up to which sorting an n x n matrix beats bisection
 _SATURATED = 40.0  # a sigmoid is 0 or 1 beyond it
 
 
 def kth_lowest(scores: Array, k: int | Array) -> Array:
     """The `k`-th lowest score along the last axis, counted from 1. It has no derivative."""
-    scores = lax.stop_gradient(scores)
-    if scores.ndim == 2 and scores.shape[1] > _SORT_LIMIT:
-        return values_at(scores.T, [k - 1])[0]
-    return jnp.sort(scores, axis=-1)[..., k - 1]
+    return kernels.kth_lowest(lax.stop_gradient(scores), k)
 
 
 def _soft_lowest(scores: Array, k: int | Array, edge: Array, temperature: Array) -> Array:

@@ -4,10 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core.columns import sum_columns
-from jaxrobust.core.numerics import matmul
+from jaxrobust.core.numerics import matmul, nan_as_inf
 from jaxrobust.core.rows import Rows, compose
 from jaxrobust.core.selection import normalised
-from jaxrobust.core.sorting import nan_as_inf
 
 
 def _fingerprints(tile: Array, positions: Array) -> Array:

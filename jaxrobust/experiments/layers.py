@@ -1,4 +1,4 @@
-"""Convolution and pooling whose per-client gradients are fast on a CPU."""
+"""Convolution and pooling whose per-client gradients are fast."""
 
 from functools import partial
 from typing import Any
@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Patches are size**2 times as large as their images, so a very large batch's would not fit in memory.
-_IMAGES_AT_ONCE = 64
+from jaxrobust.core import kernels
+from jaxrobust.core.kernels.plain import convolution
 
 
 class Conv(nn.Module):
@@ -26,49 +26,26 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (self.size, self.size, x.shape[-1], self.features))
-        border = (self.padding, self.padding)
-        x = jnp.pad(x.astype(jnp.result_type(x, kernel)), ((0, 0), border, border, (0, 0)))
-        y = convolve(x, kernel.astype(x.dtype), self.stride)
+        dtype = jnp.result_type(x, kernel)
+        y = _convolve(x.astype(dtype), kernel.astype(dtype), self.stride, self.padding)
         if self.use_bias:
             y += lax.broadcast_to_rank(self.param("bias", self.bias_init, (self.features,)), y.ndim)
         return y
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
-    """An unpadded convolution. On a CPU, XLA's own is the faster one until it is differentiated in a loop."""
-    return _native(x, kernel, stride=stride)
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+    """XLA's own convolution is the fastest on every platform, until it is differentiated."""
+    return convolution.convolve(x, kernel, stride=stride, padding=padding)
 
 
-@convolve.defjvp
-def _convolve_jvp(stride: int, primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> Any:
-    def by_platform(x: jax.Array, kernel: jax.Array) -> Any:
-        return lax.platform_dependent(
-            x, kernel, cpu=partial(_as_matrix_product, stride=stride), default=partial(_native, stride=stride)
-        )
-
-    return jax.jvp(by_platform, primals, tangents)
-
-
-def _native(x: jax.Array, kernel: jax.Array, *, stride: int) -> jax.Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
-
-
-def _as_matrix_product(x: jax.Array, kernel: jax.Array, *, stride: int) -> jax.Array:
-    if len(x) > _IMAGES_AT_ONCE:
-        one = partial(_as_matrix_product, kernel=kernel, stride=stride)
-        return jnp.squeeze(lax.map(one, x[:, None], batch_size=_IMAGES_AT_ONCE), 1)
-    size = len(kernel)
-    patches = _windows(_windows(x, size, stride, axis=2), size, stride, axis=1)
-    y = lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)
-    return y.reshape(*patches.shape[:3], -1)
-
-
-def _windows(x: jax.Array, size: int, stride: int, *, axis: int) -> jax.Array:
-    """Each position's `size` neighbours along `axis`, side by side in the channels."""
-    positions = x.shape[axis] - size + 1
-    return jnp.concatenate([lax.slice_in_dim(x, i, i + positions, stride, axis) for i in range(size)], -1)
+@_convolve.defjvp
+def _convolve_jvp(
+    stride: int, padding: int, primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]
+) -> Any:
+    return jax.jvp(
+        partial(kernels.differentiable_convolution, stride=stride, padding=padding), primals, tangents
+    )
 
 
 def max_pool(x: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrobust.core import kernels
 from jaxrobust.experiments.layers import Conv, max_pool
 
 __all__ = ["MODELS"]
@@ -19,7 +20,7 @@ __all__ = ["MODELS"]
 def client_chunk(module: Any, *, fedavg: bool) -> int | None:
     """How many clients to train at once; None for all."""
     # Under FedSGD clients share the weights, so that an MLP's forward products merge into one.
-    if jax.default_backend() != "cpu" or (isinstance(module, MLP) and not fedavg):
+    if kernels.default_form() != "cpu" or (isinstance(module, MLP) and not fedavg):
         return None
     return getattr(module, "client_chunk", None)
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxrobust.attacks import TrainingAttack
 from jaxrobust.core.attack import Attack
+from jaxrobust.core.kernels import stored
 from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.numerics import stored
 from jaxrobust.core.population import select_clients, store_clients
 from jaxrobust.core.sharding import mesh_of
 from jaxrobust.core.stacks import join_stacks

@@ -8,14 +8,17 @@ from scipy.spatial.distance import cdist
 
 import jaxrobust as jr
 from jaxrobust import aggregators
-from jaxrobust.core import geometry
-from jaxrobust.core.differences import DIFFERENCES_LIMIT
-from jaxrobust.core.products import BLOCKS_FROM, ONE_THREAD_LIMIT, self_product_in_blocks
+from jaxrobust.core.kernels.cpu.products import (
+    BLOCKS_FROM,
+    ONE_THREAD_LIMIT,
+    PAIRS_LIMIT,
+    self_product_in_blocks,
+)
 from tests import reference
 from tests.catalogue import normal
 
 
-@pytest.mark.parametrize(("n", "d"), [(15, 3001), (DIFFERENCES_LIMIT + 1, 3001), (33, BLOCKS_FROM + 1)])
+@pytest.mark.parametrize(("n", "d"), [(15, 3001), (PAIRS_LIMIT + 1, 3001), (33, BLOCKS_FROM + 1)])
 @pytest.mark.parametrize("decoy", [1e2, 1e8, 1e18, 1e38, np.nan])
 def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n, d):
     x = np.float32(1e4) + 0.01 * normal(n, d)
@@ -35,13 +38,13 @@ def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n,
         (2, 5),
         (6, 511),
         (7, 512),
-        (DIFFERENCES_LIMIT, 1301),
-        (DIFFERENCES_LIMIT + 1, BLOCKS_FROM),
+        (PAIRS_LIMIT, 1301),
+        (PAIRS_LIMIT + 1, BLOCKS_FROM),
         (45, 20_011),
         (ONE_THREAD_LIMIT, 40_000),
     ],
 )
-def test_differences_and_blocks_cover_every_pair_and_column(n, d):
+def test_pairs_and_blocks_cover_every_pair_and_column(n, d):
     x = normal(n, d)
     x[-1] = x[0]
     distances = np.asarray(jr.pairwise_distances(x))
@@ -53,14 +56,6 @@ def test_differences_and_blocks_cover_every_pair_and_column(n, d):
 def test_blocks_take_the_narrow_tiles_of_small_leaves_and_of_shards(width):
     x = normal(30, width)
     assert_allclose(self_product_in_blocks(x), x.astype(float) @ x.T, atol=2e-3)
-
-
-@pytest.mark.parametrize("rule", [aggregators.MultiKrum(4), aggregators.CAF(4), aggregators.DnC(4)])
-def test_the_matrix_product_that_accelerators_use_keeps_the_contract_on_few_rows(rule, monkeypatch):
-    monkeypatch.setattr(geometry, "DIFFERENCES_LIMIT", 0)
-    jax.clear_caches()
-    jr.testing.check_rule(rule, dtypes=["float32"])
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("n", [13, 25, 40, 300])

@@ -9,8 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrobust import aggregators
-from jaxrobust.core.bisection import values_at
-from jaxrobust.core.sorting import NETWORK_LIMIT, _comparators
+from jaxrobust.core.kernels.cpu.bisection import values_at
+from jaxrobust.core.kernels.cpu.order import NETWORK_LIMIT
+from jaxrobust.core.kernels.networks import comparators
 from tests import reference
 from tests.catalogue import normal
 
@@ -20,7 +21,7 @@ def test_networks_sort():
         # Up to 12 rows this is a proof, by the zero-one principle.
         x = np.array(list(itertools.product([0, 1], repeat=n))).T if n <= 12 else normal(n, 300)
         expected = np.sort(x, axis=0)
-        for i, j in _comparators(n):
+        for i, j in comparators(n):
             x[i], x[j] = np.minimum(x[i], x[j]), np.maximum(x[i], x[j])
         np.testing.assert_array_equal(x, expected)
 

@@ -1,6 +1,6 @@
-"""Runs a kernel over the columns of one device's blocks, in pieces that stay in cache.
+"""Runs a formula over the columns of a shard, in pieces that stay in cache.
 
-A full-size temporary costs more than most whole rules, and one kernel per leaf multiplies compile time.
+A full-size temporary costs more than most whole rules, and one formula per leaf multiplies compile time.
 So leaves are read in *slabs*, as if they were one matrix, and a slab is read in *tiles*.
 """
 
@@ -15,26 +15,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.layout import split_columns
-from jaxrobust.core.numerics import filled_like, in_a_branch
+from jaxrobust.core.kernels.cpu.fusion import stored
+from jaxrobust.core.kernels.shard import Formula, Shard
+from jaxrobust.core.layout import joined, split_columns
+from jaxrobust.core.numerics import add_up, filled_like, split_rows
 
-Kernel = Callable[..., Array]
 _Reader = Callable[[int, Array], Array]
 
 _CACHE_LINE = 16  # float32 values
 _FEW_VALUES = 2**14
-_CPU_SLAB_VALUES = 2**20
+_TILE_VALUES = 2**18
+_SLAB_VALUES = 2**20
 _LARGE_LEAF_VALUES = 2**21
 _LARGE_LEAF_SHARE = 0.1
-_ACCELERATOR_SLAB_VALUES = 2**27
-
-
-def joined(blocks: Sequence[Array], dtype: Any) -> Array:
-    return lax.concatenate([block.astype(dtype) for block in blocks], 1)
+_FUSION_LIMIT = 15  # rows; XLA stores an array that a loop reads in more places
 
 
 class Tiles(NamedTuple):
-    """Pieces of about `most` columns, whose width is a multiple of `grain` if the kernel needs one."""
+    """Pieces of about `most` columns, whose width is a multiple of `grain` if the formula needs one."""
 
     most: int
     grain: int | None = None
@@ -53,7 +51,7 @@ def _zero_before(column: int | Array, array: Array) -> Array:
 
 
 def _loop(
-    kernel: Kernel,
+    formula: Formula,
     read: Callable[[Array, Array], Array],
     vectors: Sequence[Array],
     like: Array,
@@ -65,14 +63,14 @@ def _loop(
     With `add`, `read` must give zeros for the columns that the piece before has covered.
     """
     width = like.shape[1]
-    kernel = jax.jit(kernel)  # so that it is traced once, for its shape and for the loop
+    formula = jax.jit(formula)  # so that it is traced once, for its shape and for the loop
 
     def visit(index: Array) -> tuple[Array, Array]:
         start = jnp.minimum(index * width, d - width)
         parts = [lax.dynamic_slice_in_dim(vector, start, width, vector.ndim - 1) for vector in vectors]
         if add and d % width:
             parts = [_zero_before(index * width - start, part) for part in parts]
-        return start, kernel(read(index, start), *parts)
+        return start, formula(read(index, start), *parts)
 
     def step(index: Array, result: Array) -> Array:
         start, value = visit(index)
@@ -86,31 +84,31 @@ def _loop(
     return result
 
 
-def _in_tiles(kernel: Kernel, tiles: Tiles | None, add: bool, block: Array, *vectors: Array) -> Array:
+def _in_tiles(formula: Formula, tiles: Tiles | None, add: bool, block: Array, *vectors: Array) -> Array:
     n, d = block.shape
     if tiles is None:
-        return in_a_branch(kernel, block, *vectors)
+        return stored(formula, block, *vectors)
     if d <= tiles.most:
-        return kernel(block, *vectors)
+        return formula(block, *vectors)
     width = tiles.width(d)
 
     def read(index: Array, start: Array) -> Array:
         tile = lax.dynamic_slice_in_dim(block, start, width, 1)
         return _zero_before(index * width - start, tile) if add and d % width else tile
 
-    return _loop(kernel, read, vectors, filled_like(block, (n, width)), d, add)
+    return _loop(formula, read, vectors, filled_like(block, (n, width)), d, add)
 
 
 def _in_slabs(
-    kernel: Kernel, values: int, add: bool, dtype: Any, blocks: Sequence[Array], vectors: Sequence[Array]
+    formula: Formula, add: bool, dtype: Any, blocks: Sequence[Array], vectors: Sequence[Array]
 ) -> Array:
     edges = list(itertools.accumulate((block.shape[1] for block in blocks), initial=0))
     n, d = len(blocks[0]), edges[-1]
     if len(blocks) == 1:
-        return kernel(blocks[0], *vectors)
-    if n * d <= 2 * values:
-        return kernel(joined(blocks, dtype), *vectors)
-    width = Tiles(max(1, values // n)).width(d)
+        return formula(blocks[0], *vectors)
+    if n * d <= 2 * _SLAB_VALUES:
+        return formula(joined(blocks, dtype), *vectors)
+    width = Tiles(max(1, _SLAB_VALUES // n)).width(d)
 
     def inside(leaf: int, start: Array) -> Array:
         return lax.dynamic_slice_in_dim(blocks[leaf], start - edges[leaf], width, 1).astype(dtype)
@@ -143,11 +141,11 @@ def _in_slabs(
         slab: Array = lax.switch(jnp.asarray(np.array(choices, np.int32))[index], branches, start)
         return slab
 
-    return _loop(kernel, read, vectors, filled_like(blocks[0], (n, width), dtype=dtype), d, add)
+    return _loop(formula, read, vectors, filled_like(blocks[0], (n, width), dtype=dtype), d, add)
 
 
 def _large_leaves_apart(
-    kernel: Kernel, add: bool, dtype: Any, blocks: Sequence[Array], vectors: Sequence[Array]
+    formula: Formula, add: bool, dtype: Any, blocks: Sequence[Array], vectors: Sequence[Array]
 ) -> Array:
     """The few leaves that hold much of the stack are read in place: each is worth a compilation of its own."""
     sizes = [block.shape[1] for block in blocks]
@@ -156,12 +154,12 @@ def _large_leaves_apart(
         [i for i, size in enumerate(sizes) if (size >= least) == wanted] for wanted in (True, False)
     )
     if not large or len(blocks) == 1:
-        return _in_slabs(kernel, _CPU_SLAB_VALUES, add, dtype, blocks, vectors)
+        return _in_slabs(formula, add, dtype, blocks, vectors)
     parts = [split_columns(vector, sizes) for vector in vectors]
 
     def over(group: list[int]) -> Array:
         own = [jnp.concatenate([part[i] for i in group]) for part in parts]
-        return _in_slabs(kernel, _CPU_SLAB_VALUES, add, dtype, [blocks[i] for i in group], own)
+        return _in_slabs(formula, add, dtype, [blocks[i] for i in group], own)
 
     groups = [[i] for i in large] + ([rest] if rest else [])
     if add:
@@ -172,30 +170,44 @@ def _large_leaves_apart(
     return jnp.concatenate([results[i] for i in range(len(blocks))], axis=-1)
 
 
-def run_kernel(
-    kernel: Kernel,
-    blocks: Sequence[Array],
-    vectors: Sequence[Array],
-    *,
-    dtype: Any,
-    tiles: Tiles | None,
-    add: bool,
-) -> Array:
-    """`kernel(joined(blocks), *vectors)`, for a kernel that maps columns or, with `add`, sums over them.
+def _read_elementwise(shard: Shard, columns: Array) -> Array:
+    """Mixing as elementwise steps, which join the loop of the formula that follows."""
+    mixing = shard.mixing
+    if mixing is None or not mixing.is_product:
+        return shard.read(columns)
+    pairs = zip(mixing.usable, split_rows(columns.astype(shard.dtype)), strict=True)
+    rows = (jnp.where(usable, row, 0) for usable, row in pairs)
+    return mixing.with_nan_rows(add_up(mixing.matrix[:, j : j + 1] * row[None] for j, row in enumerate(rows)))
 
-    On a CPU the kernel sees one of the `tiles` at a time. None suits a kernel that needs no temporary.
-    """
-    blocks = [block for block in blocks if block.shape[1]] or blocks[:1]
-    n, d = len(blocks[0]), sum(block.shape[1] for block in blocks)
-    if n * d <= _FEW_VALUES or (tiles is not None and d <= tiles.most and n * d <= 2 * _CPU_SLAB_VALUES):
-        return kernel(joined(blocks, dtype), *vectors)
-    kernel = jax.jit(kernel)  # traced once for both platforms
-    on_cpu = functools.partial(_large_leaves_apart, functools.partial(_in_tiles, kernel, tiles, add))
-    elsewhere = functools.partial(_in_slabs, kernel, _ACCELERATOR_SLAB_VALUES)
-    result: Array = lax.platform_dependent(
-        blocks,
-        vectors,
-        cpu=functools.partial(on_cpu, add, dtype),
-        default=functools.partial(elsewhere, add, dtype),
-    )
-    return result
+
+def _run(formula: Formula, shard: Shard, vectors: Sequence[Array], tiles: Tiles | None, add: bool) -> Array:
+    """The formula sees one of the `tiles` at a time. None suits one that needs no temporary."""
+    blocks = [block for block in shard.blocks if block.shape[1]] or shard.blocks[:1]
+    values = len(blocks[0]) * shard.width
+
+    def on_tile(columns: Array, *parts: Array) -> Array:
+        return formula(_read_elementwise(shard, columns) if tiles is None else shard.read(columns), *parts)
+
+    if values <= _FEW_VALUES or (
+        tiles is not None and shard.width <= tiles.most and values <= 2 * _SLAB_VALUES
+    ):
+        return on_tile(joined(blocks, shard.dtype), *vectors)
+    in_tiles = functools.partial(_in_tiles, jax.jit(on_tile), tiles, add)
+    return _large_leaves_apart(in_tiles, add, shard.dtype, blocks, vectors)
+
+
+def _cached_tiles(shard: Shard) -> Tiles:
+    return Tiles(max(256, _TILE_VALUES // max(shard.n, len(shard.blocks[0]))))
+
+
+def map_columns(formula: Formula, shard: Shard, *vectors: Array, elementwise: bool = False) -> Array:
+    fuses = shard.mixing is None or max(shard.mixing.matrix.shape) <= _FUSION_LIMIT
+    return _run(formula, shard, vectors, None if elementwise and fuses else _cached_tiles(shard), False)
+
+
+def sum_tiles(formula: Formula, shard: Shard, vectors: Sequence[Array], tiles: Tiles) -> Array:
+    return _run(formula, shard, vectors, tiles, True)
+
+
+def sum_columns(formula: Formula, shard: Shard, *vectors: Array) -> Array:
+    return sum_tiles(formula, shard, vectors, _cached_tiles(shard))

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.numerics import filled_like
-from jaxrobust.core.sorting import add_up, nan_as_inf
+from jaxrobust.core.numerics import add_up, filled_like, nan_as_inf
 
 _BITS = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8).view(np.int8)
 _MOST_GROUPS = 16

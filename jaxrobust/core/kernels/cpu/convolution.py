@@ -1,0 +1,28 @@
+"""A convolution as one matrix product. XLA's own is several times slower once it is differentiated in a loop."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Patches are size**2 times as large as their images, so a very large batch's would not fit in memory.
+_IMAGES_AT_ONCE = 64
+
+
+def _windows(images: Array, size: int, stride: int, *, axis: int) -> Array:
+    """Each position's `size` neighbours along `axis`, side by side in the channels."""
+    positions = images.shape[axis] - size + 1
+    return jnp.concatenate(
+        [lax.slice_in_dim(images, i, i + positions, stride, axis) for i in range(size)], -1
+    )
+
+
+def convolve(images: Array, kernel: Array, *, stride: int, padding: int) -> Array:
+    if len(images) > _IMAGES_AT_ONCE:
+        one = functools.partial(convolve, kernel=kernel, stride=stride, padding=padding)
+        return jnp.squeeze(lax.map(one, images[:, None], batch_size=_IMAGES_AT_ONCE), 1)
+    size, border = len(kernel), (padding, padding)
+    images = jnp.pad(images, ((0, 0), border, border, (0, 0)))
+    patches = _windows(_windows(images, size, stride, axis=2), size, stride, axis=1)
+    products = lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)
+    return products.reshape(*patches.shape[:3], -1)

@@ -1,0 +1,82 @@
+"""Inner products about a central row, which costs less to find than a median, and weighted sums."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust.core.kernels.cpu import products
+from jaxrobust.core.kernels.cpu.tiling import map_columns, sum_tiles
+from jaxrobust.core.kernels.plain.geometry import as_centre, products_about
+from jaxrobust.core.kernels.shard import Shard
+from jaxrobust.core.numerics import add_up, distances_from_products, matmul, nan_as_inf, split_rows
+
+_UNROLL_LIMIT = 32  # rows, up to which a weighted sum is fastest written out
+_SAMPLE_COLUMNS = 32
+_OFF_CENTRE = 16  # a centre is replaced if another row has a majority this much nearer, in squared distance
+
+
+def weighted_sum(shard: Shard, weights: Array) -> Array:
+    def unrolled(tile: Array) -> Array:
+        return add_up(jnp.where(w != 0, w * row, 0) for w, row in zip(weights, split_rows(tile), strict=True))
+
+    def masked(tile: Array) -> Array:
+        return matmul(weights, jnp.where((weights != 0)[:, None], tile, 0))
+
+    few = shard.n <= _UNROLL_LIMIT
+    return map_columns(unrolled if few else masked, shard, elementwise=few)
+
+
+def _row_as_centre(shard: Shard, index: Array) -> Array:
+    mixing = shard.mixing
+    if mixing is None or not mixing.is_product:
+        row = map_columns(lambda tile: tile[index], shard, elementwise=True)
+    else:
+        chosen = jax.nn.one_hot(index, shard.n, dtype=shard.dtype)
+        row = weighted_sum(shard._replace(mixing=None), mixing.of_stored_rows(chosen))
+    return as_centre(row, shard.d)
+
+
+def _central_in_a_sample(shard: Shard) -> Array:
+    """The row nearest the median in a few evenly spaced columns of the largest leaf."""
+    block = max(shard.blocks, key=lambda block: block.shape[1])
+    sample = shard.read(block[:, :: max(1, block.shape[1] // _SAMPLE_COLUMNS)])
+    median = jnp.sort(sample, axis=0)[(len(sample) - 1) // 2]
+    return jnp.argmin(nan_as_inf(jnp.sum(jnp.abs(sample - median[None]), axis=1)))
+
+
+def _better_centre(matrix: Array, index: Array) -> Array:
+    """A row that is much nearer to a majority than the centre of `matrix` is, or else `index`."""
+    squares = nan_as_inf(jnp.diagonal(matrix))
+    valid = jnp.isfinite(squares)
+    half = jnp.sum(valid) // 2
+    near = jnp.sort(squares)[half] / _OFF_CENTRE
+    distances = distances_from_products(matrix, valid)
+    better = valid & (jnp.sum(distances < near, axis=1) > half)
+    crowding = jnp.mean(jnp.minimum(distances / near, 1), axis=1)
+    return jnp.where(better.any(), jnp.argmin(jnp.where(better, crowding, jnp.inf)), index)
+
+
+def centred_products(shard: Shard, *columns: Array, origin: bool) -> tuple[Array, Array]:
+    """Centres on a row inside the majority.
+
+    A sample of columns nearly always finds one. The products themselves show when attackers fooled the sample,
+    and name a better row for another pass.
+    """
+    n = shard.n
+    product, tiles = products.method(n + origin, shard.width)
+    formula = functools.partial(products_about, product, origin)
+
+    def another_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        passes, _, index, _ = state
+        matrix = sum_tiles(formula, shard, [_row_as_centre(shard, index), *columns], tiles)
+        return passes + 1, index, _better_centre(matrix[:n, :n], index), matrix
+
+    guess = _central_in_a_sample(shard)
+    empty = lax.full_like(guess, 0, shard.dtype, (n + origin, n + origin))
+    start: tuple[Array, ...] = (jnp.zeros_like(guess), guess - 1, guess, empty)
+    _, index, _, matrix = lax.while_loop(
+        lambda state: (state[0] < n) & (state[1] != state[2]), another_pass, start
+    )
+    return matrix, _row_as_centre(shard, index)

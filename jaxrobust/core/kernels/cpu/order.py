@@ -1,0 +1,110 @@
+"""Order statistics without `jnp.sort`, which is about 100 times slower: by a network, or by bisection."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust.core.kernels import networks
+from jaxrobust.core.kernels.cpu import bisection
+from jaxrobust.core.kernels.cpu.fusion import stored
+from jaxrobust.core.kernels.cpu.tiling import map_columns
+from jaxrobust.core.kernels.plain import order as plain
+from jaxrobust.core.kernels.shard import Shard
+from jaxrobust.core.numerics import add_up, matmul, nan_as_inf, split_rows
+
+NETWORK_LIMIT = 64  # rows; compile time grows steeply beyond it
+
+_SORT_LIMIT = 32  # scores, up to which sorting an n x n matrix beats bisection
+_FEW_SCORES = 2**12  # up to which sorting one vector does
+
+
+def _exchange(first: Array, second: Array) -> tuple[Array, Array]:
+    # These selects become one instruction each. lax.min and lax.max spend several on NaN.
+    ordered = lax.lt(first, second)
+    return lax.select(ordered, first, second), lax.select(ordered, second, first)
+
+
+def count_rows(mask: Array, dtype: Any) -> Array:
+    groups = 16
+    depth, rest = divmod(len(mask), groups)
+    ones = mask.astype(jnp.uint8)
+    if depth < 2:
+        return add_up(split_rows(ones)).astype(dtype)
+    folded = add_up(ones[i * depth : (i + 1) * depth] for i in range(groups)).astype(dtype)
+    last = [row.astype(dtype) for row in split_rows(ones[len(mask) - rest :])]
+    return add_up([matmul(jnp.ones(depth, dtype), folded), *last])
+
+
+def _window_by_network(start: int, stop: int, tile: Array) -> Array:
+    return add_up(networks.sorted_rows(_exchange, tile)[start:stop]) / (stop - start)
+
+
+def _window_by_bisection(start: int, stop: int, tile: Array) -> Array:
+    edges = bisection.values_at(tile, sorted({start, stop - 1}))
+    low, high = edges[0], edges[-1]
+    if stop - start <= 2:
+        return add_up(edges) / len(edges)
+    up_to_low, below_high = tile <= low[None], tile < high[None]
+    total = matmul(jnp.ones(len(tile), tile.dtype), jnp.where(below_high & ~up_to_low, tile, 0))
+    total += low * (count_rows(up_to_low, tile.dtype) - start) + high * (
+        stop - count_rows(below_high, tile.dtype)
+    )
+    return jnp.where(low == high, low, total / (stop - start))
+
+
+def window_mean(shard: Shard, *, start: int, stop: int) -> Array:
+    few = shard.n <= NETWORK_LIMIT
+    formula = functools.partial(_window_by_network if few else _window_by_bisection, start, stop)
+    return map_columns(formula, shard, elementwise=few)
+
+
+def nearest_mean(shard: Shard, centre: Array, *, count: int) -> Array:
+    def by_network(tile: Array, centre: Array) -> Array:
+        return networks.mean_of_nearest(networks.sorted_rows(_exchange, tile), centre, count)
+
+    def by_bisection(tile: Array, centre: Array) -> Array:
+        shares = nearest_shares(tile, centre, count=count)
+        return matmul(jnp.ones(len(tile), tile.dtype), shares * jnp.where(shares > 0, nan_as_inf(tile), 0))
+
+    few = shard.n <= NETWORK_LIMIT
+    return map_columns(by_network if few else by_bisection, shard, centre, elementwise=few)
+
+
+def _values_at(tile: Array, ranks: Sequence[int]) -> list[Array]:
+    if len(tile) > NETWORK_LIMIT:
+        return list(bisection.values_at(tile, ranks))
+    return [stored(functools.partial(_window_by_network, rank, rank + 1), tile) for rank in ranks]
+
+
+def _count(compare: Callable[[Array, Array], Array], tile: Array, edge: Array) -> Array:
+    """In each column, how many values compare so with the edge."""
+    if len(tile) > NETWORK_LIMIT:
+        return count_rows(compare(nan_as_inf(tile), edge[None]), tile.dtype)
+    # Row by row, XLA makes it one loop and stores no mask.
+    return add_up(compare(nan_as_inf(row), edge).astype(tile.dtype) for row in split_rows(tile))
+
+
+def window_shares(tile: Array, *, start: int, stop: int) -> Array:
+    def part_at(tile: Array, edge: Array) -> Array:
+        return plain.part_inside(_count(jnp.less, tile, edge), _count(jnp.equal, tile, edge), start, stop)
+
+    values, edges = nan_as_inf(tile), _values_at(tile, sorted({start, stop - 1}))
+    shares = ((values > edges[0][None]) & (values < edges[-1][None])).astype(tile.dtype)
+    for edge in edges:
+        shares = jnp.where(values == edge[None], stored(part_at, tile, edge)[None], shares)
+    return jnp.divide(shares, stop - start)
+
+
+def nearest_shares(tile: Array, centre: Array, *, count: int) -> Array:
+    return plain.nearest_shares_by(_values_at, count_rows, tile, centre, count)
+
+
+def kth_lowest(scores: Array, k: int | Array) -> Array:
+    if scores.ndim == 2 and scores.shape[1] > _SORT_LIMIT:
+        return bisection.values_at(scores.T, [k - 1])[0]
+    if scores.ndim == 1 and len(scores) > _FEW_SCORES:
+        return bisection.values_at(scores[:, None], [k - 1])[0, 0]
+    return plain.kth_lowest(scores, k)

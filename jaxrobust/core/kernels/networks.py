@@ -1,0 +1,41 @@
+"""Sorting networks, which XLA prunes to the ranks that are read and fuses into one loop over the columns."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+from jax import Array, lax
+
+from jaxrobust.core.numerics import add_up, nan_as_inf, split_rows
+
+
+def comparators(n: int) -> Iterator[tuple[int, int]]:
+    """Batcher's merge exchange for any n (Knuth, The Art of Computer Programming 3, algorithm 5.2.2M)."""
+    top = 1 << (n - 1).bit_length() >> 1
+    p = top
+    while p:
+        q, r, gap = top, 0, p
+        while gap:
+            yield from ((i, i + gap) for i in range(n - gap) if i & p == r)
+            q, r, gap = q >> 1, p, q - p
+        p >>= 1
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def sorted_rows(exchange: Callable[[Array, Array], tuple[Array, Array]], tile: Array) -> list[Array]:
+    """Each column in ascending order, with NaN as +inf. `exchange` returns the lower and the higher of two rows."""
+    # NaN is replaced row by row: on the whole tile, that stops the fusion.
+    rows = [nan_as_inf(row) for row in split_rows(tile)]
+    for i, j in comparators(len(rows)):
+        rows[i], rows[j] = exchange(rows[i], rows[j])
+    return rows
+
+
+def mean_of_nearest(ascending: Sequence[Array], centre: Array, count: int) -> Array:
+    """Of sorted rows, the mean of the `count` values nearest `centre`. Ties go to the lower value."""
+
+    def nearer(low: Array, high: Array) -> Array:
+        return lax.select(high - centre < centre - low, high, low)
+
+    # A window of `count` sorted values holds exactly one of each residue of the rank modulo `count`.
+    return add_up(functools.reduce(nearer, ascending[residue::count]) for residue in range(count)) / count

@@ -1,0 +1,55 @@
+"""Where each row's k largest magnitudes end, in a fixed number of passes. `lax.top_k` would sort every row."""
+
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxrobust.core.numerics import add_up, filled_like, nan_as_inf
+
+_BITS_PER_PASS = 3  # each pass counts against 2^3 - 1 thresholds, about as many as reading the row hides
+_CHUNK = 1024
+
+
+def magnitude_keys(values: Array) -> Array:
+    """Non-negative integers in the order of |values|, with NaN as infinity."""
+    return lax.bitcast_convert_type(nan_as_inf(jnp.abs(values)), f"int{jnp.finfo(values.dtype).bits}")
+
+
+def _count_each(masks: list[Array]) -> tuple[Array, ...]:
+    """The true values in each row of each mask, as one reduction, which reads the keys once."""
+    ones, zeros = tuple(mask.astype(jnp.int32) for mask in masks), (np.int32(0),) * len(masks)
+    counts: tuple[Array, ...] = lax.reduce(ones, zeros, lambda a, b: tuple(map(operator.add, a, b)), (1,))
+    return counts
+
+
+def _kth_largest_key(block: Array, ks: Array) -> Array:
+    """Radix selection: settles the key a few bits at a time, from the top."""
+    bits = jnp.finfo(block.dtype).bits - 1
+
+    def settle(found: Array, shift: Array) -> tuple[Array, None]:
+        digits = (magnitude_keys(block) - found[:, None]) >> shift
+        counts = _count_each([digits >= digit for digit in range(1, 2**_BITS_PER_PASS)])
+        return found + (add_up((count >= ks).astype(found.dtype) for count in counts) << shift), None
+
+    start = filled_like(block, (len(block),), dtype=f"int{bits + 1}")
+    return lax.scan(settle, start, jnp.asarray(np.arange(0, bits, _BITS_PER_PASS)[::-1], start.dtype))[0]
+
+
+def cuts(block: Array, ks: Array) -> tuple[Array, Array]:
+    """For each row, a threshold for its keys, and the last position at which a key equal to it is kept."""
+    threshold = _kth_largest_key(block, ks)
+    keys = jnp.pad(magnitude_keys(block), [(0, 0), (0, -block.shape[1] % _CHUNK)], constant_values=-1)
+    keys, edge = keys.reshape(len(block), -1, _CHUNK), threshold[:, None, None]
+    above, tied = (jnp.sum(mask, axis=2, dtype=jnp.int32) for mask in (keys > edge, keys == edge))
+
+    # Ties go to the lowest index. The last one kept is found among the chunks, and then within its chunk.
+    wanted = ks[:, None] - jnp.sum(above, axis=1, keepdims=True, dtype=jnp.int32)
+    passed = jnp.cumsum(tied, axis=1, dtype=jnp.int32) < wanted
+    first = _CHUNK * jnp.sum(passed, axis=1, dtype=jnp.int32)
+    wanted -= jnp.sum(jnp.where(passed, tied, 0), axis=1, keepdims=True, dtype=jnp.int32)
+    places = first[:, None] + jnp.arange(_CHUNK, dtype=jnp.int32)[None]
+    chunk = magnitude_keys(jnp.take_along_axis(block, places, axis=1, mode="clip"))
+    before = jnp.cumsum(chunk == threshold[:, None], axis=1, dtype=jnp.int32) < wanted
+    return threshold, first + jnp.sum(before, axis=1, dtype=jnp.int32)
