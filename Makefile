@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+COMPILERS_VENV ?= .venv-compilers
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench accelerators
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrobust sweep examples/demo.toml --out runs/demo
@@ -18,6 +19,16 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+accelerators: $(COMPILERS_VENV)/.installed
+	$(COMPILERS_VENV)/bin/python -m benchmarks.compilers $(ARGS)
+
+# The CUDA wheels take gigabytes, so they stay out of the other environment. flax's nnx needs jax below 0.12.
+$(COMPILERS_VENV)/.installed:
+	$(PYTHON) -m venv $(COMPILERS_VENV)
+	$(COMPILERS_VENV)/bin/pip install -q 'jax[cuda13]<0.12' optax flax
+	$(COMPILERS_VENV)/bin/pip install -q 'jax[tpu]<0.12' || echo "libtpu did not install, so the TPU's compiler will not run"
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -13,10 +13,10 @@ from jaxrobust import aggregators, attacks, sparsify
 HEADLINE = ["median", "trimmed_mean", "multi_krum", "geometric_median", "nnm,trimmed_mean"]
 
 
-def ours(n, f):
-    """Our work by name, with the settings that reproduce the peers'."""
+def stages(n, f):
+    """Our stages by name, with the settings that reproduce the peers'."""
     mixed = jr.chain(aggregators.NNM(f), aggregators.TrimmedMean(f))
-    stages = [
+    single = [
         aggregators.Mean(),
         aggregators.FiniteMean(),
         aggregators.NanMean(),
@@ -48,15 +48,18 @@ def ours(n, f):
         aggregators.NNM(f),
         aggregators.Bucketing(size=2),
     ]
-    named = {stage.name: stage for stage in stages} | {"nnm,trimmed_mean": mixed}
-    named |= {f"top_k {share:.0%}": sparsify.TopK(share) for share in (0.01, 0.1)}
-    work = {
-        name: lambda x, stage=stage: stage(
-            x, key=jax.random.key(0), server_update=jax.tree.map(lambda leaf: leaf[0], x)
-        )
-        for name, stage in named.items()
-    }
-    return work | {"tuned_alie": lambda x: attacks.tuned_alie(x[:-f], f=f, against=mixed)}
+    named = {stage.name: stage for stage in single} | {"nnm,trimmed_mean": mixed}
+    return named | {f"top_k {share:.0%}": sparsify.TopK(share) for share in (0.01, 0.1)}
+
+
+def as_work(stage):
+    return lambda x: stage(x, key=jax.random.key(0), server_update=jax.tree.map(lambda leaf: leaf[0], x))
+
+
+def ours(n, f):
+    named = stages(n, f)
+    work = {name: as_work(stage) for name, stage in named.items()}
+    return work | {"tuned_alie": lambda x: attacks.tuned_alie(x[:-f], f=f, against=named["nnm,trimmed_mean"])}
 
 
 def _agrees(name, label, stack, f, result, theirs) -> bool:

@@ -1,6 +1,7 @@
 """How time and memory change with the tree, with d and with n, and what a gradient costs."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,14 @@ from benchmarks.timing import heading, milliseconds, random_stack, row, time_in_
 _COUNTS = (3, 8, 16, 32, 64, 65, 128, 256, 1000)
 
 
-def _resnet18_sizes():
-    sizes, inputs = [7 * 7 * 3 * 64, 64, 64], 64
+def resnet18_shapes():
+    """The parameters of ResNet-18 for CIFAR-10: each kernel, then its normalisation's scale and bias."""
+    kernels, inputs = [(3, 3, 3, 64)], 64
     for width in (64, 64, 128, 128, 256, 256, 512, 512):
-        sizes += [9 * inputs * width, width, width, 9 * width * width, width, width]
-        sizes += [inputs * width, width, width] if inputs != width else []
+        kernels += [(3, 3, inputs, width), (3, 3, width, width)]
+        kernels += [(1, 1, inputs, width)] if inputs != width else []
         inputs = width
-    return [*sizes, 512 * 10, 10]
+    return [*(shape for kernel in kernels for shape in (kernel, kernel[-1:], kernel[-1:])), (512, 10), (10,)]
 
 
 def _as_tree(stack, sizes):
@@ -25,7 +27,7 @@ def _as_tree(stack, sizes):
 
 
 def trees(only):
-    work, sizes = ours(25, 5), _resnet18_sizes()
+    work, sizes = ours(25, 5), list(map(math.prod, resnet18_shapes()))
     heading(
         f"Trees and widths at n=25. The ResNet-18 tree has {len(sizes)} leaves and {sum(sizes):,} values",
         "Work",

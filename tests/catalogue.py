@@ -3,7 +3,9 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxrobust as jr
 from jaxrobust.core.component import REGISTRY
@@ -15,6 +17,7 @@ _EXTRA = {
     "top_k": {"fraction": 0.5},
     "error_feedback": {"compressor": jr.sparsify.TopK(fraction=0.5)},
     "centered_clipping": {"iterations": 2},
+    "label_flip": {"classes": 10},
     "optimize": {"steps": 2, "starts": 1},
 }
 
@@ -30,6 +33,7 @@ def names(*bases):
 RULES = names(jr.Aggregator)
 TRANSFORMS = names(jr.PreAggregator, jr.Sparsifier)
 ATTACKS = names(jr.Attack)
+TRAINING_ATTACKS = names(jr.attacks.TrainingAttack)
 
 
 def build(name, f=2, **settings):
@@ -45,3 +49,18 @@ def normal(*shape, seed=0, dtype=np.float32):
 def context_for(stack):
     """The keywords that any stage might need."""
     return {"key": KEY, "server_update": jax.tree.map(lambda leaf: leaf.mean(axis=0), stack)}
+
+
+def round_with(attack, rule, n, d):
+    """The step of a FedAvg round for a linear model of about `d` parameters, and its arguments' shapes."""
+
+    def loss(params, batch):
+        return optax.softmax_cross_entropy_with_integer_labels(batch[0] @ params["w"], batch[1]).mean()
+
+    round_ = jr.federated.make_round(
+        loss, optax.sgd(1.0), rule=rule, attack=attack, client_optimizer=optax.sgd(0.1), momentum=0.9
+    )
+    params = {"w": jax.ShapeDtypeStruct((1000, d // 1000), jnp.float32)}
+    batches = jax.ShapeDtypeStruct((n, 2, 4, 1000), jnp.float32), jax.ShapeDtypeStruct((n, 2, 4), jnp.int32)
+    state = jax.eval_shape(round_.init, params, batches)
+    return lambda state, batches: round_.step(state, batches, key=KEY), (state, batches)

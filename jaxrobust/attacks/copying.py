@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxrobust.core.attack import Attack, Forgery
 from jaxrobust.core.checks import check_count, check_index
 from jaxrobust.core.geometry import combine, inner_products, row, row_mean, squared_distances_to
+from jaxrobust.core.kernels import when
 from jaxrobust.core.layout import Layout, PyTree
 from jaxrobust.core.numerics import unit
 from jaxrobust.core.rows import Rows
@@ -55,7 +56,7 @@ class AutoMimic(Attack, name="auto_mimic"):
     def forge(self, honest: Rows, context: Context) -> Forgery:
         state = jax.tree.map(lambda leaf: leaf + honest.zeros(dtype=leaf.dtype), context.state)
         learn = functools.partial(self._learn, lax.stop_gradient(honest))
-        state = lax.cond(state["steps"] < self.warmup, learn, lambda same: same, state)
+        state = when(state["steps"] < self.warmup, learn, state)
         return Forgery(row(honest, state["index"]), state, {"index": state["index"]})
 
     def _learn(self, honest: Rows, state: dict[str, Array]) -> dict[str, Array]:

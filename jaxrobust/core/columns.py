@@ -15,10 +15,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from jaxrobust.core import kernels, sharding
+from jaxrobust.core.kernels import split_columns
 from jaxrobust.core.kernels.plain import passes
 from jaxrobust.core.kernels.shard import Formula, Shard
-from jaxrobust.core.layout import PyTree, joined, split_columns
-from jaxrobust.core.numerics import with_derivative_of
+from jaxrobust.core.layout import PyTree
+from jaxrobust.core.numerics import joined, with_derivative_of
 from jaxrobust.core.rows import Rows
 
 Kernel = Callable[..., Any]

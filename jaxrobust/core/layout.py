@@ -1,9 +1,7 @@
 """What makes a pytree a stack, and the map between its leaves and flat coordinates."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -11,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.numerics import with_derivative_of
+from jaxrobust.core.kernels import split_columns
 
 PyTree: TypeAlias = Any
 Real: TypeAlias = float | Array
-
-_MANY_LEAVES = 32
 
 
 def is_float(dtype: Any) -> bool:
@@ -26,27 +22,6 @@ def is_float(dtype: Any) -> bool:
 def working_dtype(*dtypes: Any) -> np.dtype[Any]:
     """Half precision accumulates in float32, and float64 stays float64."""
     return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
-
-
-def joined(blocks: Sequence[Array], dtype: Any) -> Array:
-    return lax.concatenate([block.astype(dtype) for block in blocks], 1)
-
-
-def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:
-    """Cuts the last axis into pieces of these sizes."""
-    axis = array.ndim - 1
-    split = functools.partial(lax.split, sizes=tuple(sizes), axis=axis)
-    if len(sizes) < _MANY_LEAVES or max(sizes) * 10 > sum(sizes):
-        return split(array)
-    # With their offsets hidden from XLA, pieces of one size share a kernel, and compile 20 times sooner.
-    starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]])))
-    cut = functools.partial(
-        lax.dynamic_slice_in_dim, lax.stop_gradient(array), axis=axis, allow_negative_indices=False
-    )
-    pieces: Sequence[Array] = with_derivative_of(
-        lambda whole: list(split(whole)), list(map(cut, starts, sizes)), array
-    )
-    return pieces
 
 
 def outline(update: PyTree, n: int) -> PyTree:

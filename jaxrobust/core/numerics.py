@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,10 @@ def add_up(terms: Iterable[Array]) -> Array:
 
 def split_rows(tile: Array) -> list[Array]:
     return [lax.index_in_dim(tile, i, keepdims=False) for i in range(len(tile))]
+
+
+def joined(blocks: Sequence[Array], dtype: Any) -> Array:
+    return lax.concatenate([block.astype(dtype) for block in blocks], 1)
 
 
 def safe_sqrt(squares: Array) -> Array:

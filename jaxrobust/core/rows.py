@@ -9,36 +9,8 @@ from jax import Array
 
 from jaxrobust.core import sharding
 from jaxrobust.core.layout import Layout, PyTree
+from jaxrobust.core.mixing import Mixing, compose
 from jaxrobust.core.numerics import filled_like, matmul
-
-
-class Mixing(NamedTuple):
-    """Rows as a linear map of the stored rows."""
-
-    matrix: Array  # (rows, stored rows), or its diagonal alone
-    usable: Array  # the other stored rows count as zero, since zero times infinity is NaN
-    void: Array | None = None  # rows that are NaN
-    picked: Array | None = None  # if the matrix only copies rows, their indices
-
-    @property
-    def is_product(self) -> bool:
-        """Whether applying it takes a matrix product."""
-        return self.matrix.ndim == 2 and self.picked is None
-
-    def apply(self, tile: Array) -> Array:
-        if self.picked is not None:
-            return self.with_nan_rows(jnp.take(tile, self.picked, axis=0, mode="clip"))
-        tile = jnp.where(self.usable[:, None], tile, 0)
-        return self.with_nan_rows(
-            matmul(self.matrix, tile) if self.is_product else self.matrix[:, None] * tile
-        )
-
-    def with_nan_rows(self, tile: Array) -> Array:
-        return tile if self.void is None else jnp.where(self.void[:, None], jnp.nan, tile)
-
-    def of_stored_rows(self, weights: Array) -> Array:
-        """The weights of the stored rows in a weighted sum of the mixed ones."""
-        return jnp.where(self.usable, compose(weights[None], self.matrix)[0], 0)
 
 
 class Gram(NamedTuple):
@@ -58,15 +30,6 @@ class Gram(NamedTuple):
         offsets = jnp.where(jnp.append(valid, True)[: len(weights), None], offsets, 0)
         matrix = matmul(matmul(offsets, self.matrix), offsets.T)
         return Gram(matrix / 2 + matrix.T / 2, valid)
-
-
-def compose(outer: Array, inner: Array | None) -> Array:
-    """The product of two linear maps, each a matrix or a diagonal. None is the identity."""
-    if inner is None:
-        return outer
-    if outer.ndim == 1:
-        return outer * inner if inner.ndim == 1 else outer[:, None] * inner
-    return outer * inner[None] if inner.ndim == 1 else matmul(outer, inner)
 
 
 @jax.tree_util.register_dataclass

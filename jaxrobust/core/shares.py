@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core.columns import sum_columns
+from jaxrobust.core.mixing import compose
 from jaxrobust.core.numerics import matmul, nan_as_inf
-from jaxrobust.core.rows import Rows, compose
+from jaxrobust.core.rows import Rows
 from jaxrobust.core.selection import normalised
 
 

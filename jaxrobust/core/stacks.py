@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxrobust.core import geometry, sharding
 from jaxrobust.core.component import compiled
-from jaxrobust.core.layout import Layout, PyTree, joined, refuse_list_of_clients
-from jaxrobust.core.numerics import safe_sqrt
+from jaxrobust.core.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.numerics import joined, safe_sqrt
 from jaxrobust.core.rows import Rows
 
 

@@ -1,6 +1,7 @@
 """Why a run cannot be done: its settings do not go together, or its code fails."""
 
 import contextlib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import jax
 
 from jaxrobust.experiments.errors import UserError
 
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _NOT_USERS_CODE = (str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")), "<")
 
 
@@ -38,6 +40,12 @@ def refusals() -> Iterator[None]:
 def explain(error: Exception) -> str:
     """An unexpected error in one line."""
     message = str(error).partition("\n")[0]
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return (
+            f"out of memory ({message or 'on the host'}). Lower --clients-per-round, --batch-size or "
+            "--local-steps, or a sweep's --width. With --momentum or error_feedback, which keep a row for "
+            "every client, lower --clients"
+        )
     return f"{type(error).__name__}: {message}{_place_in_users_code(error)}"
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from jaxrobust.core import kernels
 from jaxrobust.experiments.config import RunConfig, make_config
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Broken, Impossible
@@ -67,7 +68,7 @@ def make_plan(cells: Sequence[GridCell], shard: slice, width: int | None) -> Pla
             shape = program_shape(simulation.cell)
             if shape not in room:
                 fitting = runs_that_fit(simulation.trace(), mesh)
-                room[shape] = width or min(fitting, _default_width(mesh))
+                room[shape] = width or min(fitting, _default_width())
             members.setdefault(shape, []).append(run)
         except (Impossible, Broken) as error:
             plan.set_aside(run.label, error)
@@ -98,9 +99,9 @@ def _distinct_runs(cells: Sequence[GridCell], plan: Plan) -> list[Run]:
     return list(runs.values())
 
 
-def _default_width(mesh: Mesh) -> int:
+def _default_width() -> int:
     # One run already keeps a CPU busy: several under vmap are slower than one after another.
-    return 1 if mesh.local_devices[0].platform == "cpu" else _WIDEST
+    return 1 if kernels.default_form() == "cpu" else _WIDEST
 
 
 def _group(runs: list[Run], most_per_device: int, mesh: Mesh) -> Group:

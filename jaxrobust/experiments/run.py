@@ -8,6 +8,7 @@ import jax
 
 from jaxrobust.experiments import console, storage
 from jaxrobust.experiments.config import RunConfig
+from jaxrobust.experiments.devices import announce_devices
 from jaxrobust.experiments.failures import Broken, explain
 from jaxrobust.experiments.hosts import on_writer
 from jaxrobust.experiments.journal import Journal
@@ -44,6 +45,7 @@ def _train(config: RunConfig, journal: Journal) -> None:
     with contextlib.ExitStack() as held:
         if not on_writer(journal.claim, held):
             return
+        announce_devices()
         console.say(
             f"{config.model} on {config.dataset}, {config.clients} clients of which "
             f"{config.byzantine} Byzantine, attack {config.attack}, rule {config.rule}"
@@ -52,5 +54,5 @@ def _train(config: RunConfig, journal: Journal) -> None:
             trainer = Trainer(Lanes(1, mesh), on_rounds, lambda row: console.say(console.describe(row)))
             try:
                 trainer.train([simulation], {0: journal})
-            except (jax.errors.JaxRuntimeError, MemoryError) as error:  # Mostly, too little memory.
-                raise Broken(f"training failed with {explain(error)}") from None
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                raise Broken(f"training failed: {explain(error)}") from None

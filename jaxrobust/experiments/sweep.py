@@ -8,6 +8,7 @@ from typing import Any
 from jaxrobust.experiments import storage
 from jaxrobust.experiments.config import SETTINGS
 from jaxrobust.experiments.console import describe, progress_bar, say
+from jaxrobust.experiments.devices import announce_devices
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import explain
 from jaxrobust.experiments.hosts import on_writer
@@ -58,6 +59,8 @@ class Sweep:
     def train(self) -> None:
         """Train every unfinished run. One that fails is reported at the end and stops no other."""
         rounds = sum(run.config.rounds for run in self._plan.runs if run.id in self._unfinished)
+        if rounds:
+            announce_devices()
         with progress_bar(rounds) as on_rounds:
             for group in _groups_left(self._plan, self._unfinished):
                 trainer = Trainer(group.lanes, on_rounds)
@@ -65,7 +68,10 @@ class Sweep:
                     self._train_batch(trainer, batch)
         on_writer(self._write_results)
         if self._failures:
-            reasons = "".join(f"\n  {label}: {reason}" for label, reason in self._failures)
+            labels: dict[str, list[str]] = {}
+            for label, reason in self._failures:
+                labels.setdefault(reason, []).append(label)
+            reasons = "".join(f"\n  {'; '.join(alike)}: {reason}" for reason, alike in labels.items())
             raise UserError(
                 f"{_count(len(self._failures), 'run')} did not finish. The other results are kept, "
                 f"and the same command tries these again:{reasons}"

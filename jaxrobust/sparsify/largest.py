@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.core.component import compiled, static
-from jaxrobust.core.layout import Layout, PyTree, joined, split_columns
+from jaxrobust.core.kernels import split_columns
+from jaxrobust.core.layout import Layout, PyTree
+from jaxrobust.core.numerics import joined
 from jaxrobust.core.stacks import checked
 from jaxrobust.core.stages import Context, Sparsifier
 from jaxrobust.sparsify.budget import INDEX_BYTES, Scope, check_budget, kept_count

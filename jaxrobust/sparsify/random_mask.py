@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxrobust.core.checks import check_real
 from jaxrobust.core.component import static
-from jaxrobust.core.layout import Layout, PyTree, split_columns
+from jaxrobust.core.kernels import split_columns
+from jaxrobust.core.layout import Layout, PyTree
 from jaxrobust.core.stages import Context, Sparsifier
 from jaxrobust.sparsify.budget import kept_count
 from jaxrobust.sparsify.masks import largest_masks

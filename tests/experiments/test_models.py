@@ -68,7 +68,8 @@ def test_pooling_equals_flaxs():
 
 
 @pytest.mark.parametrize(("platform", "native"), [("cpu", False), ("cuda", True), ("tpu", True)])
-def test_only_the_cpu_avoids_the_native_convolution(platform, native):
+def test_only_the_cpu_avoids_the_native_convolution(platform, native, monkeypatch):
+    monkeypatch.setenv("JAXROBUST_KERNELS", "auto")
     x = normal(3, 8, 8, 1)
     gradient = jax.jit(jax.grad(lambda variables: MODELS["cnn"](classes=10).apply(variables, x).sum()))
     exported = jax.export.export(gradient, platforms=[platform])(shapes("cnn", 8, 8, 1)[1])

@@ -5,11 +5,11 @@ The choice is made when a program is lowered, so one traced program serves every
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxrobust.core.kernels.cpu import convolution as cpu_convolution
 from jaxrobust.core.kernels.cpu import fusion as cpu_fusion
@@ -53,6 +53,8 @@ def _either(
 map_columns = _either(passes.map_columns, cpu_passes.map_columns)
 sum_columns = _either(passes.sum_columns, cpu_passes.sum_columns)
 stored = _either(passes.stored, cpu_fusion.stored)
+when = _either(passes.when, cpu_fusion.when)
+_split_columns = _either(passes.split_columns, cpu_fusion.split_columns)
 
 window_mean = _either(order.window_mean, cpu_order.window_mean)
 nearest_mean = _either(order.nearest_mean, cpu_order.nearest_mean)
@@ -67,3 +69,8 @@ weighted_sum = _either(geometry.weighted_sum, cpu_geometry.weighted_sum)
 top_k_cuts = _either(top_k.cuts, cpu_top_k.cuts)
 
 differentiable_convolution = _either(convolution.convolve, cpu_convolution.convolve)
+
+
+def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:
+    """Cuts the last axis into pieces of these sizes."""
+    return (_split_columns if cpu_fusion.hides_offsets(sizes) else passes.split_columns)(array, sizes)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust.core.kernels.cpu.fusion import stored
 from jaxrobust.core.kernels.cpu.tiling import Tiles
 from jaxrobust.core.kernels.plain.geometry import self_product
 from jaxrobust.core.numerics import add_up, matmul
@@ -38,6 +39,11 @@ def _products_on_a_ring(rows: Array) -> Array:
     return rows[:, None] * ring[:, : shifts * (n + 1)].reshape(stretches, shifts, n + 1, columns)[:, :, :n]
 
 
+def _sums_on_a_ring(stretches: Array) -> Array:
+    terms = [_products_on_a_ring(stretches[:, :, at : at + _VECTOR]) for at in range(0, _STRETCH, _VECTOR)]
+    return add_up(add_up(terms[chain::_CHAINS]) for chain in range(_CHAINS))
+
+
 def self_product_by_pairs(tile: Array) -> Array:
     """Each pair once, as sums that are written out so that XLA makes them one loop."""
     n, width = tile.shape
@@ -47,8 +53,8 @@ def self_product_by_pairs(tile: Array) -> Array:
     stretches = jnp.pad(tile, [(0, 0), (0, -width % _STRETCH)]).reshape(n, -1, _STRETCH).transpose(1, 0, 2)
     # Without the barrier, XLA leaves the stretches scattered and reads them slowly.
     stretches = lax.optimization_barrier(stretches.reshape(-1, _STRETCH)).reshape(-1, n, _STRETCH)
-    terms = [_products_on_a_ring(stretches[:, :, at : at + _VECTOR]) for at in range(0, _STRETCH, _VECTOR)]
-    sums = add_up(add_up(terms[chain::_CHAINS]) for chain in range(_CHAINS))
+    # Fused with the reshape below, the loop would lose its innermost axis, and with AVX-512 its vectors.
+    sums = stored(_sums_on_a_ring, stretches)
     vectors = matmul(jnp.ones(len(sums), tile.dtype), sums.reshape(len(sums), -1))
     ring = matmul(vectors.reshape(sums.shape[1:]), jnp.ones(_VECTOR, tile.dtype))
     low, high = np.sort(np.indices((n, n)), axis=0)

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.kernels.cpu.fusion import stored
+from jaxrobust.core.kernels.cpu.fusion import split_columns, stored
 from jaxrobust.core.kernels.shard import Formula, Shard
-from jaxrobust.core.layout import joined, split_columns
-from jaxrobust.core.numerics import add_up, filled_like, split_rows
+from jaxrobust.core.numerics import add_up, filled_like, joined, split_rows
 
 _Reader = Callable[[int, Array], Array]
 

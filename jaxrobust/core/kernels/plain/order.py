@@ -11,9 +11,7 @@ from jaxrobust.core.kernels.plain.passes import map_columns
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import add_up, nan_as_inf
 
-NETWORK_LIMIT = (
-    32  # rows; a network reads the stack once where a sort copies it, but a larger one compiles slowly
-)
+NETWORK_LIMIT = 32  # rows; a network reads the stack once where a sort copies it, but compiles slowly
 
 
 def _exchange(first: Array, second: Array) -> tuple[Array, Array]:

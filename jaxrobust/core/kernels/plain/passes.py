@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core.kernels.shard import Formula, Shard
-from jaxrobust.core.layout import joined, split_columns
-from jaxrobust.core.numerics import add_up
+from jaxrobust.core.numerics import add_up, joined
 
 _LAUNCH_VALUES = 2**21  # copying fewer costs a GPU less than starting another kernel
 _MOST_APART = 48  # a leaf with a smaller share of the columns is not worth a compilation of its own
@@ -86,3 +86,13 @@ def sum_columns(formula: Formula, shard: Shard, *vectors: Array) -> Array:
 def stored(function: Formula, *arrays: Array) -> Array:
     """`function(*arrays)`, computed once however often it is read."""
     return function(*arrays)
+
+
+def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:
+    """Cuts the last axis into pieces of these sizes."""
+    return list(lax.split(array, tuple(sizes), axis=array.ndim - 1))
+
+
+def when(condition: Array, update: Callable[[Any], Any], state: Any) -> Any:
+    """`update(state)` if `condition` holds, and else `state`. For a branch, the host would wait on the device."""
+    return jax.tree.map(functools.partial(jnp.where, condition), update(state), state)

@@ -1,0 +1,46 @@
+"""Clipping and mixing as small matrices, which are applied only when the data are read."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust.core.numerics import matmul
+
+
+class Mixing(NamedTuple):
+    """Rows as a linear map of the stored rows."""
+
+    matrix: Array  # (rows, stored rows), or its diagonal alone
+    usable: Array  # the other stored rows count as zero, since zero times infinity is NaN
+    void: Array | None = None  # rows that are NaN
+    picked: Array | None = None  # if the matrix only copies rows, their indices
+
+    @property
+    def is_product(self) -> bool:
+        """Whether applying it takes a matrix product."""
+        return self.matrix.ndim == 2 and self.picked is None
+
+    def apply(self, tile: Array) -> Array:
+        if self.picked is not None:
+            return self.with_nan_rows(jnp.take(tile, self.picked, axis=0, mode="clip"))
+        tile = jnp.where(self.usable[:, None], tile, 0)
+        return self.with_nan_rows(
+            matmul(self.matrix, tile) if self.is_product else self.matrix[:, None] * tile
+        )
+
+    def with_nan_rows(self, tile: Array) -> Array:
+        return tile if self.void is None else jnp.where(self.void[:, None], jnp.nan, tile)
+
+    def of_stored_rows(self, weights: Array) -> Array:
+        """The weights of the stored rows in a weighted sum of the mixed ones."""
+        return jnp.where(self.usable, compose(weights[None], self.matrix)[0], 0)
+
+
+def compose(outer: Array, inner: Array | None) -> Array:
+    """The product of two linear maps, each a matrix or a diagonal. None is the identity."""
+    if inner is None:
+        return outer
+    if outer.ndim == 1:
+        return outer * inner if inner.ndim == 1 else outer[:, None] * inner
+    return outer * inner[None] if inner.ndim == 1 else matmul(outer, inner)

@@ -1,0 +1,65 @@
+"""What a run says of its device, and of running out of memory."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxrobust.experiments.training import Trainer
+from tests.experiments.command_line import SMALL, cli_fixture, column  # noqa: F401
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="jax has not fallen back")
+
+
+def install_nvidia_smi(monkeypatch, script):
+    tool = Path("bin/nvidia-smi")
+    tool.parent.mkdir()
+    tool.write_text(f"#!/bin/sh\n{script}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tool.parent.resolve()), prepend=os.pathsep)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@on_cpu
+def test_a_run_and_a_sweep_name_their_device_and_warn_of_an_unused_gpu(cli, monkeypatch):
+    install_nvidia_smi(monkeypatch, "echo 'GPU 0: NVIDIA H100 80GB HBM3'")
+    Path("grid.toml").write_text("[grid]\nseed = [0]")
+    for command in ("run --out run", "sweep grid.toml --out sweep"):
+        said = cli(f"{command} {SMALL} --rounds 2").out
+        assert said.index("Device: cpu") < said.index("fallen back to the CPU") < said.index("round 2")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert "Warning" not in cli(f"run {SMALL} --rounds 2").out
+
+
+@on_cpu
+def test_a_driver_without_a_card_is_no_cause_for_a_warning(cli, monkeypatch):
+    install_nvidia_smi(monkeypatch, "echo 'No devices were found'; exit 6")
+    assert "Warning" not in cli(f"run {SMALL} --rounds 2").out
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes\nBuffers:"),
+        MemoryError(),
+    ],
+)
+def test_running_out_of_memory_gives_one_message_with_the_settings_to_lower(cli, monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(Trainer, "train", fail)
+    Path("grid.toml").write_text("[grid]\nseed = [0, 1]")
+    for command in ("run", "sweep grid.toml --out sweep"):
+        said = cli(f"{command} {SMALL} --rounds 2", status=1).err
+        assert said.count("out of memory") == said.count("--batch-size") == 1
+        assert "Buffers" not in said
+
+
+def test_a_robust_rule_trains_under_attack_with_this_form_of_the_kernels(cli):
+    cli(
+        "run --clients 25 --byzantine 5 --attack ipm:epsilon=10 --rule nnm,trimmed_mean --rounds 100 --out mlp"
+    )
+    assert column("mlp/metrics.csv", "test_accuracy")[-1] > 0.85
