@@ -1,6 +1,6 @@
 """Times the rules and a round on a GPU, beside torch and beside one read of the stack, and checks the answers.
 
-It prints the speed page's tables, as Markdown, and needs only jax, flax, optax and torch. Without a GPU, add --small to try it on the CPU.
+It prints Markdown, and needs only jax, flax, optax and torch. Without a GPU, add --small to try it on the CPU.
 """
 
 import argparse
