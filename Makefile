@@ -26,8 +26,8 @@ accelerators: $(COMPILERS_VENV)/.installed
 # The CUDA wheels take gigabytes, so they stay out of the other environment. flax's nnx needs jax below 0.12.
 $(COMPILERS_VENV)/.installed:
 	$(PYTHON) -m venv $(COMPILERS_VENV)
-	$(COMPILERS_VENV)/bin/pip install -q 'jax[cuda13]<0.12' optax flax
-	$(COMPILERS_VENV)/bin/pip install -q 'jax[tpu]<0.12' || echo "libtpu did not install, so the TPU's compiler will not run"
+	$(COMPILERS_VENV)/bin/pip install -q 'jax[cuda13]>=0.10.2,<0.12' optax flax
+	$(COMPILERS_VENV)/bin/pip install -q 'jax[tpu]>=0.10.2,<0.12' || echo "libtpu did not install, so the TPU's compiler will not run"
 	touch $@
 
 $(VENV)/.installed: pyproject.toml
