@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxrobust import aggregators, attacks, engine, sparsify, testing
 from jaxrobust.attacks.auditing import audit
-from jaxrobust.core.across import across
-from jaxrobust.core.attack import Attack
-from jaxrobust.core.composition import chain, smooth
-from jaxrobust.core.stacks import concat, flatten, norms, pairwise_distances, stack, weighted_sum
-from jaxrobust.core.stages import Aggregator, PreAggregator, Sparsifier
+from jaxrobust.core.components.across import across
+from jaxrobust.core.components.attack import Attack
+from jaxrobust.core.components.composition import chain, smooth
+from jaxrobust.core.components.stages import Aggregator, PreAggregator, Sparsifier
+from jaxrobust.core.functions import concat, flatten, norms, pairwise_distances, stack, weighted_sum
 
 __version__ = "0.1.0"
 

@@ -3,20 +3,20 @@
 A stage receives `Rows`, reads them through these functions, and returns `(d,)` vectors over the whole tree.
 """
 
-from jaxrobust.core.attack import Forgery
-from jaxrobust.core.columns import to_stack
-from jaxrobust.core.geometry import (
+from jaxrobust.core.components.attack import Forgery
+from jaxrobust.core.components.stages import Aggregate, Context, average
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.engines.geometry import (
     combine,
     inner_products,
     row_norms,
     squared_distances,
     squared_distances_to,
 )
-from jaxrobust.core.layout import Layout
-from jaxrobust.core.order import coordinate_median, mean_around, rank_mean
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest
-from jaxrobust.core.stages import Aggregate, Context, average
+from jaxrobust.core.engines.order import coordinate_median, mean_around, rank_mean
+from jaxrobust.core.engines.selection import lowest
+from jaxrobust.core.stack.layout import Layout
+from jaxrobust.core.stack.rows import Rows
 
 __all__ = [
     "Aggregate",

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.core.checks import check_choice, check_count
-from jaxrobust.core.composition import Chain
-from jaxrobust.core.layout import PyTree, is_float
-from jaxrobust.core.stages import Aggregator, Promise, as_rule
+from jaxrobust.core.components.checks import check_choice, check_count
+from jaxrobust.core.components.composition import Chain
+from jaxrobust.core.components.stages import Aggregator, Promise, as_rule
+from jaxrobust.core.stack.layout import PyTree, is_float
 
 __all__ = ["check_rule"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxrobust as jr
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 
 KEY = jax.random.key(0)
 

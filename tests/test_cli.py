@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments.config import SETTINGS, flag
 from tests.experiments.command_line import ROOT, SMALL, cli_fixture, column, contents, table  # noqa: F401
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxrobust as jr
 from jaxrobust import aggregators, attacks, sparsify
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 from tests.catalogue import ATTACKS, KEY, RULES, TRANSFORMS, build, context_for, normal
 
 

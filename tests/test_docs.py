@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments import config, grid, resolution
 
 ROOT = Path(__file__).parents[1]

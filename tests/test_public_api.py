@@ -6,7 +6,7 @@ from typer.main import get_command
 
 from docs.build_api import entries, page
 from jaxrobust import cli
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 
 SNAPSHOT = Path(__file__).parent / "data" / "public_api.txt"
 

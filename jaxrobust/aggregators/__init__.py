@@ -1,5 +1,6 @@
 """Rules, which turn a stack into one update, and pre-aggregators, which turn it into another stack."""
 
+from jaxrobust.aggregators.bulyan import Bulyan, bulyan
 from jaxrobust.aggregators.clipping import (
     ARC,
     CenteredClipping,
@@ -25,16 +26,15 @@ from jaxrobust.aggregators.coordinatewise import (
     sign_majority,
     trimmed_mean,
 )
+from jaxrobust.aggregators.fltrust import FLTrust, fltrust
+from jaxrobust.aggregators.geometric_median import GeometricMedian, geometric_median
 from jaxrobust.aggregators.history import FoolsGold, Momentum
+from jaxrobust.aggregators.krum import Krum, MultiKrum, krum, multi_krum
 from jaxrobust.aggregators.means import FiniteMean, Mean, NanMean, finite_mean, mean, nan_mean
 from jaxrobust.aggregators.mixing import NNM, Bucketing, bucketing, nnm
 from jaxrobust.aggregators.nearest import CGE, Aksel, MoNNA, aksel, cge, monna
-from jaxrobust.aggregators.scoring import Krum, MultiKrum, krum, multi_krum
 from jaxrobust.aggregators.spectral import CAF, DnC, caf, dnc
 from jaxrobust.aggregators.subsets import MDA, SMEA, mda, smea
-from jaxrobust.aggregators.trusted import FLTrust, fltrust
-from jaxrobust.aggregators.two_stage import Bulyan, bulyan
-from jaxrobust.aggregators.weiszfeld import GeometricMedian, geometric_median
 
 __all__ = [
     "ARC",

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_count, check_real, is_traced
-from jaxrobust.core.geometry import combine, row_norms, squared_distances_to
-from jaxrobust.core.layout import Layout, PyTree, Real
+from jaxrobust.core.components.checks import check_count, check_real, is_traced
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, PreAggregator, check_minority
+from jaxrobust.core.engines.geometry import combine, row_norms, squared_distances_to
 from jaxrobust.core.numerics import clip_factors, safe_sqrt
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, PreAggregator, check_minority
+from jaxrobust.core.stack.layout import Layout, PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 class Clip(PreAggregator, name="clip"):

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_real
-from jaxrobust.core.columns import sum_columns, to_stack
-from jaxrobust.core.geometry import combine, cosine_distances, row_norms
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.engines.columns import sum_columns, to_stack
+from jaxrobust.core.engines.geometry import combine, cosine_distances, row_norms
+from jaxrobust.core.engines.sampling import spread_sample
+from jaxrobust.core.engines.selection import kth_lowest, normalised
 from jaxrobust.core.numerics import clip_factors, matmul, safe_divide
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.sampling import spread_sample
-from jaxrobust.core.selection import kth_lowest, normalised
-from jaxrobust.core.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 _MEAN_SHIFT_STEPS = 300
 

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_choice, check_index, check_real
-from jaxrobust.core.columns import map_columns, sum_columns
-from jaxrobust.core.geometry import row
+from jaxrobust.core.components.checks import check_choice, check_index, check_real
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, check_minority
+from jaxrobust.core.engines.columns import map_columns, sum_columns
+from jaxrobust.core.engines.geometry import row
+from jaxrobust.core.engines.order import EVEN, Even, coordinate_median, mean_around, rank_mean
 from jaxrobust.core.kernels import count_rows
-from jaxrobust.core.layout import PyTree, Real
 from jaxrobust.core.numerics import matmul, nan_as_inf, safe_divide
-from jaxrobust.core.order import EVEN, Even, coordinate_median, mean_around, rank_mean
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, check_minority
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 class Median(Aggregator, name="median"):

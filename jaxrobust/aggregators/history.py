@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_real
-from jaxrobust.core.columns import to_stack
-from jaxrobust.core.geometry import combine, cosine_distances, row_norms
-from jaxrobust.core.layout import Layout, PyTree, Real
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.population import select_clients, store_clients, where_rows
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, PreAggregator
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.engines.geometry import combine, cosine_distances, row_norms
+from jaxrobust.core.engines.selection import normalised
 from jaxrobust.core.numerics import safe_divide
-from jaxrobust.core.population import select_clients, store_clients, where_rows
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import normalised
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, PreAggregator
+from jaxrobust.core.stack.layout import Layout, PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 def _accumulate(rows: Rows, context: Context, keep: Real, add: Real) -> tuple[PyTree, Array, PyTree]:

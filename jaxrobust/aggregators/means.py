@@ -4,15 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrobust.core.columns import map_columns, sum_columns
-from jaxrobust.core.geometry import combine
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average
+from jaxrobust.core.engines.columns import map_columns, sum_columns
+from jaxrobust.core.engines.geometry import combine
+from jaxrobust.core.engines.selection import normalised
+from jaxrobust.core.functions import per_row
 from jaxrobust.core.kernels import count_rows
-from jaxrobust.core.layout import PyTree
 from jaxrobust.core.numerics import matmul
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import normalised
-from jaxrobust.core.stacks import per_row
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 def _client_weights(rows: Rows, context: Context) -> Array:

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.geometry import gram, measured, row_norms, squared_distances
-from jaxrobust.core.layout import PyTree
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest, normalised
-from jaxrobust.core.stages import Context, PreAggregator, check_minority
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.stages import Context, PreAggregator, check_minority
+from jaxrobust.core.engines.geometry import gram, measured, row_norms, squared_distances
+from jaxrobust.core.engines.selection import lowest, normalised
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 class NNM(PreAggregator, name="nnm"):

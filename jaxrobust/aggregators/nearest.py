@@ -1,12 +1,12 @@
 """Rules that average the rows nearest one reference point. Each takes time O(nd), apart from a median."""
 
-from jaxrobust.core.checks import check_index
-from jaxrobust.core.geometry import row, squared_distances_to
-from jaxrobust.core.layout import PyTree
-from jaxrobust.core.order import coordinate_median
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.components.checks import check_index
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.engines.geometry import row, squared_distances_to
+from jaxrobust.core.engines.order import coordinate_median
+from jaxrobust.core.engines.selection import lowest
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 class MoNNA(Aggregator, name="monna"):

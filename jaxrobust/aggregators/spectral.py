@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_bound, check_count
-from jaxrobust.core.geometry import gram, measured, squared_distances
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.components.checks import check_bound, check_count
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.engines.geometry import gram, measured, squared_distances
+from jaxrobust.core.engines.sampling import spread_sample
+from jaxrobust.core.engines.selection import kth_lowest, lowest, normalised
 from jaxrobust.core.numerics import filled_like, matmul, safe_divide, safe_sqrt, top_eigenpair
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.sampling import spread_sample
-from jaxrobust.core.selection import kth_lowest, lowest, normalised
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 _Filter = tuple[Array, Array, Array]  # the weights c, those of the best mean so far, and its eigenvalue
 

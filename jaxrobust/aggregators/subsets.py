@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.geometry import gram, measured, squared_distances
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.engines.geometry import gram, measured, squared_distances
+from jaxrobust.core.engines.selection import kth_lowest, normalised, relaxed
 from jaxrobust.core.numerics import filled_like, safe_divide
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import kth_lowest, normalised, relaxed
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 _MDA_MOST_F = 16
 _SMEA_MOST_SUBSETS = 100_000

@@ -3,7 +3,6 @@
 An update attack takes the honest rows that it knows, with mean m and deviation s in each coordinate.
 """
 
-from jaxrobust.attacks.ascent import Optimize, optimize
 from jaxrobust.attacks.backdoors import (
     Backdoor,
     BoostedBackdoor,
@@ -18,10 +17,11 @@ from jaxrobust.attacks.backdoors import (
     neurotoxin,
     pgd_backdoor,
 )
-from jaxrobust.attacks.bounded import AntiCGE, MinMax, MinSum, anti_cge, min_max, min_sum
-from jaxrobust.attacks.copying import AutoMimic, Mimic, mimic
 from jaxrobust.attacks.fang import FangKrum, FangTrimmedMean, fang_krum, fang_trimmed_mean
 from jaxrobust.attacks.faults import Constant, Gaussian, constant, gaussian
+from jaxrobust.attacks.mimic import AutoMimic, Mimic, mimic
+from jaxrobust.attacks.min_max import AntiCGE, MinMax, MinSum, anti_cge, min_max, min_sum
+from jaxrobust.attacks.optimize import Optimize, optimize
 from jaxrobust.attacks.statistical import (
     ALIE,
     IPM,

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.attacks.training import Trainer
-from jaxrobust.core.layout import PyTree, Real, working_dtype
 from jaxrobust.core.numerics import length, unit
+from jaxrobust.core.stack.layout import PyTree, Real, working_dtype
 
 Anomaly = Literal["distance", "cosine", "layer_cosine", "layer_max", "ewc"]
 

@@ -6,21 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.attacks.ascent import Optimize
-from jaxrobust.attacks.bounded import AntiCGE, MinMax, MinSum
-from jaxrobust.attacks.copying import AutoMimic, Mimic
 from jaxrobust.attacks.fang import FangKrum, FangTrimmedMean
 from jaxrobust.attacks.faults import Constant, Gaussian
+from jaxrobust.attacks.mimic import AutoMimic, Mimic
+from jaxrobust.attacks.min_max import AntiCGE, MinMax, MinSum
+from jaxrobust.attacks.optimize import Optimize
 from jaxrobust.attacks.statistical import ALIE, IPM, SignFlip
 from jaxrobust.attacks.tuned import TunedALIE, TunedIPM
-from jaxrobust.core.attack import as_attack
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.component import compiled
-from jaxrobust.core.geometry import row_mean, squared_distances_to
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stacks import checked, concat
-from jaxrobust.core.stages import as_rule
+from jaxrobust.core.components.attack import as_attack
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.component import compiled
+from jaxrobust.core.components.stages import as_rule
+from jaxrobust.core.engines.geometry import row_mean, squared_distances_to
+from jaxrobust.core.functions import checked, concat
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 class Finding(NamedTuple):

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jaxrobust.attacks.anomaly import Anomaly, anomaly_term, norm, vectors
 from jaxrobust.attacks.training import Trainer, TrainingAttack
 from jaxrobust.attacks.triggers import PixelTrigger
-from jaxrobust.core.checks import check_choice, check_count, check_real
-from jaxrobust.core.component import Component, call_naming, nested, static
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.checks import check_choice, check_count, check_real
+from jaxrobust.core.components.component import Component, call_naming, nested, static
+from jaxrobust.core.components.stages import plain_callable
+from jaxrobust.core.engines.selection import kth_lowest
 from jaxrobust.core.numerics import clip_factors, nan_as_inf
-from jaxrobust.core.selection import kth_lowest
-from jaxrobust.core.stages import plain_callable
+from jaxrobust.core.stack.layout import PyTree, Real
 
 Poison = Callable[..., Any]
 

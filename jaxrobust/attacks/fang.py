@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.attacks.knowledge import deviation, repeated
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_bound, check_choice, check_real
-from jaxrobust.core.geometry import inner_products, row_mean, squared_distances, squared_distances_to
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_bound, check_choice, check_real
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import inner_products, row_mean, squared_distances, squared_distances_to
+from jaxrobust.core.engines.order import rank_mean
+from jaxrobust.core.engines.selection import lowest
 from jaxrobust.core.numerics import filled_like, safe_sqrt
-from jaxrobust.core.order import rank_mean
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest
-from jaxrobust.core.stages import Context
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 Partial = Literal["repeat", "grow"]
 

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_finite, check_real
-from jaxrobust.core.geometry import row_mean
-from jaxrobust.core.layout import PyTree, Real
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_finite, check_real
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import row_mean
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 class Gaussian(Attack, name="gaussian"):

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.columns import map_columns, to_stack
+from jaxrobust.core.engines.columns import map_columns, to_stack
 from jaxrobust.core.numerics import matmul, safe_sqrt
-from jaxrobust.core.rows import Rows
+from jaxrobust.core.stack.rows import Rows
 
 
 def deviation(owner: str, honest: Rows, mean: Array, ddof: int = 1) -> Array:

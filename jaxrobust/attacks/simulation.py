@@ -9,15 +9,15 @@ from jax import Array, lax
 
 from jaxrobust.attacks.knowledge import repeated
 from jaxrobust.attacks.line_search import maximise
-from jaxrobust.core.attack import as_sent
-from jaxrobust.core.columns import to_stack
-from jaxrobust.core.component import in_dtype
-from jaxrobust.core.geometry import measured, row_mean, squared_distances_to
-from jaxrobust.core.layout import Real
+from jaxrobust.core.components.attack import as_sent
+from jaxrobust.core.components.component import in_dtype
+from jaxrobust.core.components.stages import Context, require_update
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.engines.geometry import measured, row_mean, squared_distances_to
+from jaxrobust.core.functions import join_stacks
 from jaxrobust.core.numerics import clip_factors, length, safe_divide, safe_sqrt
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stacks import join_stacks
-from jaxrobust.core.stages import Context, require_update
+from jaxrobust.core.stack.layout import Real
+from jaxrobust.core.stack.rows import Rows
 
 Score = Callable[[Array], Array]
 

@@ -6,12 +6,12 @@ import warnings
 import jax.numpy as jnp
 
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_count, check_finite, check_index, check_real
-from jaxrobust.core.geometry import row_mean
-from jaxrobust.core.layout import PyTree, Real
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_count, check_finite, check_index, check_real
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import row_mean
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 class SignFlip(Attack, name="sign_flip"):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.attacks.triggers import inputs_and_labels, like
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.component import Component
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.component import Component
+from jaxrobust.core.stack.layout import PyTree, Real
 
 
 class Trainer(Protocol):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_count, check_finite, check_real
-from jaxrobust.core.component import Component
-from jaxrobust.core.layout import Real
+from jaxrobust.core.components.checks import check_count, check_finite, check_real
+from jaxrobust.core.components.component import Component
+from jaxrobust.core.stack.layout import Real
 
 
 def inputs_and_labels(owner: str, batch: Any) -> tuple[Array, Array]:

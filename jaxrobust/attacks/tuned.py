@@ -7,13 +7,13 @@ from jax import Array
 
 from jaxrobust.attacks.knowledge import deviation
 from jaxrobust.attacks.simulation import GRID_POINTS, Simulation, radius_and_limit
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_count, check_real
-from jaxrobust.core.geometry import row_mean
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_count, check_real
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import row_mean
 from jaxrobust.core.numerics import length, safe_divide, unit
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 _EVALUATIONS = 48
 

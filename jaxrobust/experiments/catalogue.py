@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jaxrobust as jr
-from jaxrobust.core.component import REGISTRY
+from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments.backdoors import TRIGGERS
 from jaxrobust.experiments.errors import UserError, suggest
 from jaxrobust.experiments.models import MODELS

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrobust import federated
-from jaxrobust.core.sharding import spread
+from jaxrobust.core.stack.sharding import spread
 from jaxrobust.experiments.datasets import Examples
 
 LONGEST_CALL = 100

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 import jaxrobust as jr
-from jaxrobust.core.attack import as_attack
-from jaxrobust.core.stages import as_rule, as_sparsifier
+from jaxrobust.core.components.attack import as_attack
+from jaxrobust.core.components.stages import as_rule, as_sparsifier
 from jaxrobust.experiments import catalogue
 from jaxrobust.experiments.backdoors import TRIGGERS, Backdoor
 from jaxrobust.experiments.catalogue import Choice, accepts, look_up

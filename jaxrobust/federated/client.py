@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxrobust.core.component import call_naming, names_parameter
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.component import call_naming, names_parameter
+from jaxrobust.core.stack.layout import PyTree, Real
 
 
 class Trained(NamedTuple):

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.stack.layout import PyTree
 
 
 class ClientData(NamedTuple):

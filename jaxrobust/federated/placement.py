@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.stack.layout import PyTree
 
 
 def check_mesh(mesh: Mesh | None) -> None:

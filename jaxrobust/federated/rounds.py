@@ -11,12 +11,12 @@ from jax.sharding import Mesh
 
 from jaxrobust.aggregators import Median
 from jaxrobust.attacks import TrainingAttack
-from jaxrobust.core.attack import Attack, as_attack
-from jaxrobust.core.checks import check_choice, check_count, check_real, is_traced
-from jaxrobust.core.component import Component, call_naming
-from jaxrobust.core.layout import Layout, PyTree, Real, outline
-from jaxrobust.core.population import check_client_ids
-from jaxrobust.core.stages import as_rule, as_sparsifier, plain_callable
+from jaxrobust.core.components.attack import Attack, as_attack
+from jaxrobust.core.components.checks import check_choice, check_count, check_real, is_traced
+from jaxrobust.core.components.component import Component, call_naming
+from jaxrobust.core.components.population import check_client_ids
+from jaxrobust.core.components.stages import as_rule, as_sparsifier, plain_callable
+from jaxrobust.core.stack.layout import Layout, PyTree, Real, outline
 from jaxrobust.federated.placement import check_mesh
 from jaxrobust.federated.senders import make_client, send
 from jaxrobust.federated.server import apply_update, next_model_state

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.attacks import TrainingAttack
-from jaxrobust.core.attack import Attack
+from jaxrobust.core.components.attack import Attack
+from jaxrobust.core.components.population import select_clients, store_clients
+from jaxrobust.core.functions import join_stacks
 from jaxrobust.core.kernels import stored
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.population import select_clients, store_clients
-from jaxrobust.core.sharding import mesh_of
-from jaxrobust.core.stacks import join_stacks
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.sharding import mesh_of
 from jaxrobust.federated.client import Client, Trained
 from jaxrobust.federated.placement import map_clients
 from jaxrobust.federated.server import server_rate

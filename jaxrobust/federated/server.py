@@ -6,8 +6,8 @@ import optax
 from jax import Array
 
 from jaxrobust.attacks import TrainingAttack
-from jaxrobust.core.layout import PyTree, is_float
-from jaxrobust.core.stages import NOT_ONE_UPDATE
+from jaxrobust.core.components.stages import NOT_ONE_UPDATE
+from jaxrobust.core.stack.layout import PyTree, is_float
 from jaxrobust.federated.state import Inputs, RoundState, Setup
 
 

@@ -8,8 +8,8 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxrobust.core.layout import PyTree, Real
-from jaxrobust.core.stages import Sparsifier, Stage
+from jaxrobust.core.components.stages import Sparsifier, Stage
+from jaxrobust.core.stack.layout import PyTree, Real
 
 Knowledge = Literal["full", "own"]
 

@@ -3,7 +3,7 @@
 import jax
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_count
+from jaxrobust.core.components.checks import check_count
 from jaxrobust.federated.data import ClientData, Sampler
 from jaxrobust.federated.rounds import Round
 from jaxrobust.federated.state import RoundState

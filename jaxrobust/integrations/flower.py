@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.core.checks import check_real
-from jaxrobust.core.stages import as_rule
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.stages import as_rule
 
 try:
     from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict

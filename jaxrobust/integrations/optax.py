@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.layout import PyTree
-from jaxrobust.core.stages import NOT_ONE_UPDATE, as_rule
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.stages import NOT_ONE_UPDATE, as_rule
+from jaxrobust.core.stack.layout import PyTree
 
 __all__ = ["as_optax"]
 

@@ -1,9 +1,9 @@
 """Sparsifiers, which clients apply before they send, and the sparse wire format."""
 
 from jaxrobust.sparsify.budget import bytes_sent
-from jaxrobust.sparsify.feedback import ErrorFeedback
-from jaxrobust.sparsify.largest import TopK, top_k, top_k_mask
-from jaxrobust.sparsify.random_mask import RandomK, random_k
+from jaxrobust.sparsify.error_feedback import ErrorFeedback
+from jaxrobust.sparsify.random_k import RandomK, random_k
+from jaxrobust.sparsify.top_k import TopK, top_k, top_k_mask
 from jaxrobust.sparsify.wire import Message, decode, encode
 
 __all__ = [

@@ -4,9 +4,9 @@ import math
 from fractions import Fraction
 from typing import Any, Literal
 
-from jaxrobust.core.checks import check_choice, check_count, check_real
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.stages import Sparsifier, as_sparsifier
+from jaxrobust.core.components.checks import check_choice, check_count, check_real
+from jaxrobust.core.components.stages import Sparsifier, as_sparsifier
+from jaxrobust.core.stack.layout import Layout, PyTree
 
 Scope = Literal["leaf", "global"]
 

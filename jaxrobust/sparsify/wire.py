@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.component import compiled
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.stacks import checked
+from jaxrobust.core.components.component import compiled
+from jaxrobust.core.engines.magnitudes import largest_masks
+from jaxrobust.core.functions import checked
+from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.sparsify.budget import Scope
-from jaxrobust.sparsify.largest import TopK
-from jaxrobust.sparsify.masks import largest_masks
+from jaxrobust.sparsify.top_k import TopK
 
 
 @jax.tree_util.register_dataclass

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxrobust.core.mixing import Mixing
+from jaxrobust.core.stack.mixing import Mixing
 
 # `formula(tile, *vectors)`: `tile` holds some columns of every row, and `vectors` the same columns of (d,) arrays.
 Formula = Callable[..., Array]

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jaxrobust.core import kernels, sharding
+from jaxrobust.core import kernels
 from jaxrobust.core.kernels import split_columns
 from jaxrobust.core.kernels.plain import passes
 from jaxrobust.core.kernels.shard import Formula, Shard
-from jaxrobust.core.layout import PyTree
 from jaxrobust.core.numerics import joined, with_derivative_of
-from jaxrobust.core.rows import Rows
+from jaxrobust.core.stack import sharding
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 Kernel = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.stack.layout import PyTree
 
 
 def _meshes(tree: PyTree) -> list[AbstractMesh]:

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.checks import check_count, is_traced
-from jaxrobust.core.layout import PyTree, Real, is_float
-from jaxrobust.core.sharding import under_auto_axes
+from jaxrobust.core.components.checks import check_count, is_traced
+from jaxrobust.core.stack.layout import PyTree, Real, is_float
+from jaxrobust.core.stack.sharding import under_auto_axes
 
 REGISTRY: dict[str, type["Component"]] = {}
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.core import sharding
-from jaxrobust.core.checks import is_traced
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.components.checks import is_traced
+from jaxrobust.core.stack import sharding
+from jaxrobust.core.stack.layout import PyTree
 
 
 def check_client_ids(ids: Any, population: int | None) -> None:

@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core import geometry
-from jaxrobust.core.checks import check_bound, check_real
-from jaxrobust.core.columns import to_stack
-from jaxrobust.core.component import (
+from jaxrobust.core.components.checks import check_bound, check_real
+from jaxrobust.core.components.component import (
     Component,
     call_naming,
     check_keywords,
@@ -22,12 +20,14 @@ from jaxrobust.core.component import (
     names_parameter,
     static,
 )
-from jaxrobust.core.layout import Layout, PyTree, refuse_list_of_clients
-from jaxrobust.core.population import check_client_ids
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import normalised
-from jaxrobust.core.shares import client_shares
-from jaxrobust.core.stacks import checked
+from jaxrobust.core.components.population import check_client_ids
+from jaxrobust.core.engines import geometry
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.engines.selection import normalised
+from jaxrobust.core.engines.shares import client_shares
+from jaxrobust.core.functions import checked
+from jaxrobust.core.stack.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.stack.rows import Rows
 
 Info = dict[str, Any]
 Promise = Literal["near", "bounded", "finite", "nothing"]

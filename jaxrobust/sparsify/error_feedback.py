@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.component import nested
-from jaxrobust.core.geometry import row_norms
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.population import select_clients, store_clients, where_rows
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context, Sparsifier, as_sparsifier
-from jaxrobust.sparsify.random_mask import RandomK
+from jaxrobust.core.components.component import nested
+from jaxrobust.core.components.population import select_clients, store_clients, where_rows
+from jaxrobust.core.components.stages import Context, Sparsifier, as_sparsifier
+from jaxrobust.core.engines.geometry import row_norms
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
+from jaxrobust.sparsify.random_k import RandomK
 
 
 class ErrorFeedback(Sparsifier, name="error_feedback"):

@@ -8,13 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_count
-from jaxrobust.core.columns import to_stack
-from jaxrobust.core.component import Component, call_naming, compiled, in_dtype, static
-from jaxrobust.core.layout import Layout, PyTree, refuse_list_of_clients
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stacks import checked
-from jaxrobust.core.stages import (
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.component import Component, call_naming, compiled, in_dtype, static
+from jaxrobust.core.components.stages import (
     Context,
     Info,
     as_context,
@@ -23,6 +19,10 @@ from jaxrobust.core.stages import (
     check_rows_like,
     plain_callable,
 )
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.functions import checked
+from jaxrobust.core.stack.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.stack.rows import Rows
 
 
 class Forgery(NamedTuple):

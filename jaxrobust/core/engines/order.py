@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core import kernels
-from jaxrobust.core.columns import Kernel, map_columns, run_pass, sum_columns
+from jaxrobust.core.engines.columns import Kernel, map_columns, run_pass, sum_columns
 from jaxrobust.core.kernels.shard import Formula
 from jaxrobust.core.numerics import matmul, nan_as_inf, safe_divide
-from jaxrobust.core.rows import Rows
+from jaxrobust.core.stack.rows import Rows
 
 Even = Literal["midpoint", "lower", "upper"]
 EVEN = get_args(Even)

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.columns import sum_columns
-from jaxrobust.core.mixing import compose
+from jaxrobust.core.engines.columns import sum_columns
+from jaxrobust.core.engines.selection import normalised
 from jaxrobust.core.numerics import matmul, nan_as_inf
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import normalised
+from jaxrobust.core.stack.mixing import compose
+from jaxrobust.core.stack.rows import Rows
 
 
 def _fingerprints(tile: Array, positions: Array) -> Array:

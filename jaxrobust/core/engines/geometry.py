@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core import kernels
-from jaxrobust.core.columns import map_columns, on_devices, plainly, run_pass, sum_columns
+from jaxrobust.core.engines.columns import map_columns, on_devices, plainly, run_pass, sum_columns
 from jaxrobust.core.kernels.plain.geometry import products_about, self_product
 from jaxrobust.core.numerics import (
     distances_from_products,
@@ -20,7 +20,7 @@ from jaxrobust.core.numerics import (
     safe_sqrt,
     with_derivative_of,
 )
-from jaxrobust.core.rows import Gram, Rows
+from jaxrobust.core.stack.rows import Gram, Rows
 
 
 def _has_finite_square(tile: Array) -> Array:

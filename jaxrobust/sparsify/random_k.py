@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.checks import check_real
-from jaxrobust.core.component import static
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.component import static
+from jaxrobust.core.components.stages import Context, Sparsifier
+from jaxrobust.core.engines.magnitudes import largest_masks
 from jaxrobust.core.kernels import split_columns
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.stages import Context, Sparsifier
+from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.sparsify.budget import kept_count
-from jaxrobust.sparsify.masks import largest_masks
 
 
 class RandomK(Sparsifier, name="random_k"):

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_count, check_index
-from jaxrobust.core.geometry import combine, inner_products, row, row_mean, squared_distances_to
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_count, check_index
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import combine, inner_products, row, row_mean, squared_distances_to
 from jaxrobust.core.kernels import when
-from jaxrobust.core.layout import Layout, PyTree
 from jaxrobust.core.numerics import unit
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 class Mimic(Attack, name="mimic"):

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.component import compiled, static
+from jaxrobust.core.components.component import compiled, static
+from jaxrobust.core.components.stages import Context, Sparsifier
+from jaxrobust.core.engines.magnitudes import largest_masks
+from jaxrobust.core.functions import checked
 from jaxrobust.core.kernels import split_columns
-from jaxrobust.core.layout import Layout, PyTree
 from jaxrobust.core.numerics import joined
-from jaxrobust.core.stacks import checked
-from jaxrobust.core.stages import Context, Sparsifier
+from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.sparsify.budget import INDEX_BYTES, Scope, check_budget, kept_count
-from jaxrobust.sparsify.masks import largest_masks
 
 
 class TopK(Sparsifier, name="top_k"):

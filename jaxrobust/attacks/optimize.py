@@ -11,15 +11,15 @@ from jax import Array, lax
 from jaxrobust.attacks.knowledge import deviation
 from jaxrobust.attacks.line_search import maximise
 from jaxrobust.attacks.simulation import Score, Simulation
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_choice, check_count, check_real
-from jaxrobust.core.component import call_naming, nested, static
-from jaxrobust.core.geometry import row, row_mean, squared_distances_to
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_choice, check_count, check_real
+from jaxrobust.core.components.component import call_naming, nested, static
+from jaxrobust.core.components.stages import Context, plain_callable
+from jaxrobust.core.engines.geometry import row, row_mean, squared_distances_to
+from jaxrobust.core.engines.order import rank_mean
 from jaxrobust.core.numerics import filled_like, length, unit
-from jaxrobust.core.order import rank_mean
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Context, plain_callable
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 Objective = Literal["distance", "oppose", "target"] | Callable[..., Array] | None
 

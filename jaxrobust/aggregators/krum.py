@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_bound, check_real
-from jaxrobust.core.geometry import gram, measured, squared_distances
-from jaxrobust.core.layout import PyTree, Real
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import kth_lowest, lowest
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.components.checks import check_bound, check_real
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
+from jaxrobust.core.engines.geometry import gram, measured, squared_distances
+from jaxrobust.core.engines.selection import kth_lowest, lowest
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 def distances_to_others(rows: Rows) -> Array:

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Info, Stage, as_context, as_rule, step_rows
+from jaxrobust.core.components.stages import Info, Stage, as_context, as_rule, step_rows
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)

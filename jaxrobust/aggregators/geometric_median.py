@@ -5,13 +5,13 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.checks import check_choice, check_count, check_real
-from jaxrobust.core.geometry import gram, measured, row_norms, squared_distances
-from jaxrobust.core.layout import PyTree, Real
+from jaxrobust.core.components.checks import check_choice, check_count, check_real
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average
+from jaxrobust.core.engines.geometry import gram, measured, row_norms, squared_distances
+from jaxrobust.core.engines.selection import kth_lowest, normalised
 from jaxrobust.core.numerics import matmul, safe_divide, safe_sqrt
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import kth_lowest, normalised
-from jaxrobust.core.stages import Aggregate, Aggregator, Context, average
+from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 Start = Literal["robust", "zero"]
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core import sharding
-from jaxrobust.core.layout import Layout, PyTree
-from jaxrobust.core.mixing import Mixing, compose
 from jaxrobust.core.numerics import filled_like, matmul
+from jaxrobust.core.stack import sharding
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.mixing import Mixing, compose
 
 
 class Gram(NamedTuple):

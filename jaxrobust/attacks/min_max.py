@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.attacks.knowledge import deviation, repeated
-from jaxrobust.core.attack import Attack, Forgery
-from jaxrobust.core.checks import check_bound, check_choice
-from jaxrobust.core.geometry import (
+from jaxrobust.core.components.attack import Attack, Forgery
+from jaxrobust.core.components.checks import check_bound, check_choice
+from jaxrobust.core.components.stages import Context
+from jaxrobust.core.engines.geometry import (
     combine,
     inner_products,
     row_mean,
@@ -16,11 +17,10 @@ from jaxrobust.core.geometry import (
     squared_distances,
     squared_distances_to,
 )
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.engines.selection import lowest
 from jaxrobust.core.numerics import safe_sqrt, unit
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest
-from jaxrobust.core.stages import Context
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 Direction = Literal["std", "unit", "sign"]
 

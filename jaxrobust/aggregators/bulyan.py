@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.aggregators.scoring import distances_to_others, krum_scores, sum_of_terms
-from jaxrobust.core.checks import check_bound, check_choice
-from jaxrobust.core.geometry import gram, measured
-from jaxrobust.core.layout import PyTree
+from jaxrobust.aggregators.krum import distances_to_others, krum_scores, sum_of_terms
+from jaxrobust.core.components.checks import check_bound, check_choice
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.engines.geometry import gram, measured
+from jaxrobust.core.engines.order import EVEN, Even, coordinate_median, mean_around
+from jaxrobust.core.engines.selection import lowest, normalised, relaxed
 from jaxrobust.core.numerics import matmul
-from jaxrobust.core.order import EVEN, Even, coordinate_median, mean_around
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import lowest, normalised, relaxed
-from jaxrobust.core.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 Selection = Literal["krum", "one_shot", "multi_krum"]
 

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 
-from jaxrobust.core.geometry import combine, inner_products, row_norms
-from jaxrobust.core.layout import PyTree
+from jaxrobust.core.components.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.engines.geometry import combine, inner_products, row_norms
+from jaxrobust.core.engines.selection import normalised
 from jaxrobust.core.numerics import length, safe_divide, unit
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.selection import normalised
-from jaxrobust.core.stages import Aggregate, Aggregator, Context
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.rows import Rows
 
 
 class FLTrust(Aggregator, name="fltrust"):

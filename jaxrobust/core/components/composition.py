@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.checks import check_real
-from jaxrobust.core.component import nested
-from jaxrobust.core.layout import Layout, PyTree, Real
-from jaxrobust.core.rows import Rows
-from jaxrobust.core.stages import Aggregator, Context, Outcome, Stage, as_rule
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.component import nested
+from jaxrobust.core.components.stages import Aggregator, Context, Outcome, Stage, as_rule
+from jaxrobust.core.stack.layout import Layout, PyTree, Real
+from jaxrobust.core.stack.rows import Rows
 
 
 class Chain(Stage):

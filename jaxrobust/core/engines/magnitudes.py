@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jaxrobust.core import kernels, sharding
+from jaxrobust.core import kernels
 from jaxrobust.core.kernels.plain.top_k import magnitude_keys
 from jaxrobust.core.numerics import filled_like
+from jaxrobust.core.stack import sharding
 
 _SMALL_LEAF = 2**15  # leaves below it share one search with others of about their size
 

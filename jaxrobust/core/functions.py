@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrobust.core import geometry, sharding
-from jaxrobust.core.component import compiled
-from jaxrobust.core.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.components.component import compiled
+from jaxrobust.core.engines import geometry
 from jaxrobust.core.numerics import joined, safe_sqrt
-from jaxrobust.core.rows import Rows
+from jaxrobust.core.stack import sharding
+from jaxrobust.core.stack.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.stack.rows import Rows
 
 
 def checked(updates: PyTree) -> PyTree:

@@ -1,0 +1,1 @@
+"""The base classes of rules and attacks, their context, and chains."""

@@ -1,0 +1,1 @@
+"""Order statistics, geometry and selection, built on the kernels."""
