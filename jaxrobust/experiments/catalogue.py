@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
+from jaxrobust.experiments import format_1
 from jaxrobust.experiments.backdoors import TRIGGERS
 from jaxrobust.experiments.errors import UserError, suggest
 from jaxrobust.experiments.models import MODELS
@@ -17,9 +18,6 @@ from jaxrobust.experiments.syntax import Stage, choose, format_stage, same_word
 
 # What a stage is handed at each step, and so never by the user.
 _CONTEXT = ("key", "against", "rule_state", "server_update", "params", "client_ids", "weights", "n")
-
-# A stage's spelling is part of a run's identity, so a parameter added to a released stage is left out at its default.
-_ADDED_LATER = {("fang_krum", "partial")}
 
 
 class Kind(NamedTuple):
@@ -33,7 +31,7 @@ class Kind(NamedTuple):
 
 
 def _components(*bases: type) -> dict[str, Callable[..., Any]]:
-    ours = {name: cls for name, cls in REGISTRY.items() if cls.__module__.startswith("jaxrobust.")}
+    ours = {name: cls for name, cls in REGISTRY.items() if format_1.is_ours(cls)}
     return {name: cls for name, cls in ours.items() if issubclass(cls, bases)}
 
 
@@ -63,11 +61,16 @@ class Choice(NamedTuple):
 
     def text(self, *, with_defaults: bool = True) -> str:
         """The stage's one spelling, whichever way it was typed."""
+        later = {
+            key
+            for key, parameter in self.parameters.items()
+            if parameter.is_later or (self.name, key) == format_1.UNSPELT
+        }
         shown = {
             key: value
             for key, value in self.arguments.items()
             if value != self.parameters[key].default
-            or (with_defaults and value is not None and (self.name, key) not in _ADDED_LATER)
+            or (with_defaults and value is not None and key not in later)
         }
         return format_stage(self.name, shown)
 
@@ -80,6 +83,8 @@ def look_up(kind: Kind, stage: Stage, **defaults: Any) -> Choice:
         factory = kind.names[stage.name]
     trigger = next((text for key, text in stage.arguments.items() if same_word(key, "trigger")), "pixel")
     parameters = settable(kind, factory, trigger)
+    if format_1.is_released(factory):  # A stored spelling must keep its meaning if the stage gains an `f`.
+        defaults = {key: value for key, value in defaults.items() if not format_1.is_later(factory, key)}
     return Choice(stage.name, factory, bind(stage, parameters, **defaults), parameters)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from jaxrobust.experiments import format_1
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.syntax import choose
 
@@ -92,6 +93,12 @@ class RunConfig(BaseModel):
 
 
 SETTINGS = tuple(RunConfig.model_fields)
+
+
+def later_defaults() -> dict[str, Any]:
+    """The settings that format 1 lacked, at the values that its runs stand for."""
+    fields = RunConfig.model_fields
+    return {name: field.default for name, field in fields.items() if name not in format_1.SETTINGS}
 
 
 def flag(setting: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import TypeAdapter
 
+from jaxrobust.experiments import format_1
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.syntax import LIST_SEPARATOR, Stage, choose, format_value
 
@@ -25,6 +26,7 @@ class Parameter(NamedTuple):
 
     kinds: tuple[Any, ...]
     default: Any
+    is_later: bool = False  # Than format 1, so that it is not spelt out at its default.
 
     @classmethod
     def fixed(cls, word: str) -> "Parameter":
@@ -42,7 +44,7 @@ def parameters_of(factory: Callable[..., Any], hidden: Collection[str] = ()) -> 
                 parameter.default, int | float | str | tuple | None
             )
             if kinds and plain:
-                found[name] = Parameter(kinds, parameter.default)
+                found[name] = Parameter(kinds, parameter.default, format_1.is_later(factory, name))
     return found
 
 

@@ -1,12 +1,9 @@
 """From settings as typed to a config with every default filled in, one spelling, and an identity."""
 
-import functools
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
-from jaxrobust.experiments import catalogue
+from jaxrobust.experiments import catalogue, identity
 from jaxrobust.experiments.catalogue import Kind, accepts, look_up
 from jaxrobust.experiments.config import RunConfig, flag
 from jaxrobust.experiments.datasets import DATASETS
@@ -39,14 +36,18 @@ def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunCon
 
 def run_id(config: RunConfig) -> str:
     """A hash of a resolved config. Where the data lie is no part of it, but an .npz file's bytes are."""
-    settings = config.model_dump(exclude={"data_dir"})
-    if config.dataset not in DATASETS:
-        path = Path(config.dataset).expanduser()
-        path = path if path.exists() else Path(config.data_dir or ".").expanduser() / path
-        if not path.is_file():
-            raise UserError(f"there is no file {config.dataset}; check the path after --dataset")
-        settings["dataset"] = _checksum(path.resolve(), path.stat().st_mtime_ns)
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+    file = data_file(config)
+    return identity.run_id(config.model_dump(), identity.data_checksum(file) if file else None)
+
+
+def data_file(config: RunConfig) -> Path | None:
+    """The file that the config's data set is, unless that is a built-in one."""
+    if config.dataset in DATASETS:
+        return None
+    path = identity.data_path(config.dataset, config.data_dir)
+    if not path.is_file():
+        raise UserError(f"there is no file {config.dataset}; check the path after --dataset")
+    return path
 
 
 def needs_root(rule: str) -> bool:
@@ -55,12 +56,6 @@ def needs_root(rule: str) -> bool:
     return any(
         "server_update" in getattr(one, "needs", ()) or accepts(one, "server_update") for one in factories
     )
-
-
-@functools.cache
-def _checksum(path: Path, modified: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _spell(kind: Kind, text: str, **defaults: Any) -> str:

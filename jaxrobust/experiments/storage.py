@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrobust.experiments.config import later_defaults
 from jaxrobust.experiments.errors import UserError
 
 FORMAT_VERSION = 1
@@ -80,7 +81,7 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """A run's config.json, refused unless this release knows its format."""
+    """A run's config.json, refused unless this release knows its format. Later settings get their defaults."""
     path = folder / CONFIG_FILE
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -93,7 +94,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{path} has format version {config['format_version']}, and this release reads "
             f"version {FORMAT_VERSION}; upgrade jaxrobust"
         )
-    return config
+    return config | {name: value for name, value in later_defaults().items() if name not in config}
 
 
 def versions_in(config: Mapping[str, Any]) -> dict[str, str]:

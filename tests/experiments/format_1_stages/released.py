@@ -1,0 +1,5 @@
+from jaxrobust import attacks
+
+
+class Bounded(attacks.MinSum):
+    note: str = "own"
