@@ -1,5 +1,7 @@
 """Where the published data sets live, and their checksummed, cached download."""
 
+import contextlib
+import functools
 import gzip
 import os
 import zlib
@@ -8,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pooch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from jaxrobust.experiments.errors import UserError
 
@@ -21,6 +25,17 @@ IDX_FILES = (
 CIFAR_ARCHIVE = "cifar-10-python.tar.gz"
 
 _TIMEOUT_SECONDS = 20
+_RETRIES = 2
+
+_MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_FASHION_MNIST = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+_CIFAR = "https://www.cs.toronto.edu/~kriz/"
+# Second hosts of the same files. The checksums hold them to the first's, so none has to be trusted.
+MIRRORS = {
+    _MNIST: "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    _FASHION_MNIST: "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    _CIFAR: "https://dataset.bj.bcebos.com/cifar/",
+}
 
 
 class Remote(NamedTuple):
@@ -30,6 +45,11 @@ class Remote(NamedTuple):
     url: str
     checksum: str
     gunzip: bool = False
+
+    @property
+    def urls(self) -> list[str]:
+        mirrors = (self.url.replace(*bases) for bases in MIRRORS.items() if self.url.startswith(bases[0]))
+        return [self.url, *mirrors]
 
 
 def _idx_remotes(base_url: str, *md5s: str) -> tuple[Remote, ...]:
@@ -41,14 +61,14 @@ def _idx_remotes(base_url: str, *md5s: str) -> tuple[Remote, ...]:
 
 REMOTES: dict[str, Sequence[Remote]] = {
     "mnist": _idx_remotes(
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        _MNIST,
         "6bbc9ace898e44ae57da46a324031adb",
         "a25bea736e30d166cdddb491f175f624",
         "2646ac647ad5339dbf082846283269ea",
         "27ae3e4e09519cfbb04c329615203637",
     ),
     "fashion-mnist": _idx_remotes(
-        "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+        _FASHION_MNIST,
         "f4a8712d7a061bf5bd6d2ca38dc4d50a",
         "9018921c3c673c538a1fc5bad174d6f9",
         "8181f5470baa50b63fa0f6fddb340f0a",
@@ -57,7 +77,7 @@ REMOTES: dict[str, Sequence[Remote]] = {
     "cifar10": (
         Remote(
             CIFAR_ARCHIVE,
-            f"https://www.cs.toronto.edu/~kriz/{CIFAR_ARCHIVE}",
+            f"{_CIFAR}{CIFAR_ARCHIVE}",
             "sha256:6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce",
         ),
     ),
@@ -68,14 +88,20 @@ def download(dataset: str) -> Path:
     """The cache folder of `dataset`, after fetching every file that is missing or fails its checksum."""
     folder = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("jaxrobust")).expanduser() / dataset
     for remote in REMOTES[dataset]:
-        downloader = _fetch_and_gunzip if remote.gunzip else _fetch
-        try:
-            pooch.retrieve(remote.url, remote.checksum, fname=remote.name, path=folder, downloader=downloader)
-        except (OSError, ValueError, EOFError, zlib.error) as error:
-            reason = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
+        failures = []
+        for url in remote.urls:
+            registry, urls = {remote.name: remote.checksum}, {remote.name: url}
+            cache = pooch.Pooch(folder, "", registry, urls, retry_if_failed=_RETRIES)
+            try:
+                cache.fetch(remote.name, downloader=functools.partial(_fetch, remote))
+                break
+            except (OSError, ValueError) as error:
+                reason = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
+                failures.append(f"{url} ({reason})")
+        else:
             raise UserError(
-                f"could not download {remote.url} into {folder} ({reason}). {how_to_supply(dataset)}"
-            ) from None
+                f"could not download {' or '.join(failures)} into {folder}. {how_to_supply(dataset)}"
+            )
     return folder
 
 
@@ -85,10 +111,28 @@ def how_to_supply(dataset: str) -> str:
     return f"Put these files in one folder, as they are, and pass that folder as --data-dir:{urls}"
 
 
-def _fetch(url: str, target: str, _: object) -> None:
-    pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, chunk_size=1 << 20)(url, target, None)
+class _Bar:
+    """One of rich's bars, with the methods of tqdm's that pooch calls."""
+
+    def __init__(self, progress: Progress, label: str) -> None:
+        self._progress, self._task, self.total = progress, progress.add_task(label, total=None), 0
+
+    def update(self, size: int) -> None:
+        self._progress.update(self._task, advance=size, total=self.total or None)
+
+    def reset(self) -> None:
+        self._progress.reset(self._task)
+
+    def close(self) -> None:
+        self._progress.stop_task(self._task)
 
 
-def _fetch_and_gunzip(url: str, target: str, _: object) -> None:
-    _fetch(url, target, None)
-    Path(target).write_bytes(gzip.decompress(Path(target).read_bytes()))
+def _fetch(remote: Remote, url: str, target: str, _: object) -> None:
+    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        bar = _Bar(progress, remote.name)
+        pooch.HTTPDownloader(progressbar=bar, timeout=_TIMEOUT_SECONDS, chunk_size=1 << 16)(url, target, None)
+    if remote.gunzip:
+        # What does not unpack fails its checksum, and so pooch fetches it again.
+        with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
+            Path(target).write_bytes(gzip.decompress(Path(target).read_bytes()))

@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import shutil
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -19,6 +20,29 @@ from tests.experiments.data_files import (
 )
 
 
+class Handler(http.server.SimpleHTTPRequestHandler):
+    """Plays the server's `faults`, one for each request, and then serves files. /second/ has the same."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        self.path = self.path.removeprefix("/second")
+        if fault is None:
+            super().do_GET()
+        elif fault == "busy":
+            self.send_error(503)
+        elif fault == "silent":
+            self.rfile.read(1)  # until the client hangs up
+        else:
+            self.send_response(200)
+            self.send_header("Content-Length", "1000" if fault == "cut" else "6")
+            self.end_headers()
+            self.wfile.write(b"<html>")
+
+    def log_message(self, *arguments):
+        """Silent, so that all of stderr is the product's."""
+
+
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """A server on loopback that stands in for every published address."""
@@ -26,8 +50,9 @@ def mirror(tmp_path, monkeypatch):
     write_idx_folder(served, small_images(), gzipped=True)
     write_cifar_folder(tmp_path / "batches")
     shutil.make_archive(served / "cifar-10-python", "gztar", tmp_path, "batches")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    handler = functools.partial(Handler, directory=served)
     server = http.server.HTTPServer(("127.0.0.1", 0), handler)
+    server.faults, server.requests = [], []
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
     def remote(published, content):
@@ -43,6 +68,8 @@ def mirror(tmp_path, monkeypatch):
     }
     remotes = {name: list(map(remote, downloads.REMOTES[name], contents[name])) for name in contents}
     monkeypatch.setattr(downloads, "REMOTES", remotes)
+    monkeypatch.setattr(downloads, "MIRRORS", {})
+    monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setenv("JAXROBUST_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield server
@@ -77,3 +104,35 @@ def test_offline_the_message_says_which_files_to_put_where(mirror):
     with pytest.raises(UserError, match=r"ConnectionError.*--data-dir") as raised:
         load_dataset("mnist")
     assert all(f"{name}.gz" in str(raised.value) for name in IDX_NAMES)
+
+
+@pytest.mark.parametrize("fault", ["busy", "silent", "cut", "web page"])
+def test_a_failed_download_is_tried_again(mirror, monkeypatch, fault):
+    monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.5)
+    mirror.faults += [fault, fault]
+    assert load_dataset("mnist").test.y.tolist() == list(range(10))
+    assert mirror.requests[:3] == [f"/{IDX_NAMES[0]}.gz"] * 3
+
+
+def test_the_second_host_serves_what_the_first_does_not(mirror):
+    first = f"http://127.0.0.1:{mirror.server_port}/"
+    downloads.MIRRORS[first] = f"{first}second/"
+    mirror.faults += ["busy"] * 6
+    with pytest.raises(UserError, match=r"gz \(HTTPError\) or .*/second/.*gz \(HTTPError\)"):
+        load_dataset("cifar10")
+    mirror.faults += ["busy"] * 3
+    assert load_dataset("cifar10").test.y.tolist() == [0, 3, 9, 1]
+    assert mirror.requests[-1] == f"/second/{downloads.CIFAR_ARCHIVE}"
+
+
+def test_every_published_file_has_a_second_host():
+    for remote in (remote for remotes in downloads.REMOTES.values() for remote in remotes):
+        assert len({url.split("/")[2] for url in remote.urls}) == 2
+
+
+def test_a_download_shows_its_progress_and_a_cached_file_none(mirror, capsys):
+    load_dataset("cifar10")
+    shown = capsys.readouterr()
+    assert downloads.CIFAR_ARCHIVE in shown.err and "100%" in shown.err and not shown.out
+    load_dataset("cifar10")
+    assert capsys.readouterr().err == ""
