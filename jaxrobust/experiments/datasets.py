@@ -1,38 +1,31 @@
 """Data sets, checked, normalised and divided into training, validation and test examples."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.experiments import downloads, sources
+from jaxrobust.experiments import downloads, inputs, labels, sources
 from jaxrobust.experiments.errors import UserError, suggest
+from jaxrobust.experiments.scaling import Scale, standardise
 
 __all__ = ["DATASETS", "Dataset", "Examples", "load_dataset"]
 
-MAX_CLASSES = 65_536
-
-
-class _Scale(NamedTuple):
-    """In the units of the stored values."""
-
-    mean: float | np.ndarray
-    std: float | np.ndarray
-    white: float
-
+_log = logging.getLogger(__name__)
 
 _SCALES = {
-    "digits": _Scale(0.3053 * 16, 0.3760 * 16, 16),
-    "mnist": _Scale(0.1307 * 255, 0.3081 * 255, 255),
-    "fashion-mnist": _Scale(0.2860 * 255, 0.3530 * 255, 255),
-    "cifar10": _Scale(0.4734 * 255, 0.2516 * 255, 255),
+    "digits": Scale(0.3053 * 16, 0.3760 * 16, 16),
+    "mnist": Scale(0.1307 * 255, 0.3081 * 255, 255),
+    "fashion-mnist": Scale(0.2860 * 255, 0.3530 * 255, 255),
+    "cifar10": Scale(0.4734 * 255, 0.2516 * 255, 255),
 }
 DATASETS = tuple(_SCALES)
 
 
 class Examples(NamedTuple):
-    """Normalised float32 inputs (images are NHWC) and int32 labels."""
+    """Normalised float32 inputs (images are NHWC) or int32 token ids, and int32 labels."""
 
     x: np.ndarray
     y: np.ndarray
@@ -44,6 +37,7 @@ class Dataset:
 
     `client_ids` numbers the owner of each training example from 0, where the data has owners.
     `brightest` is the normalised value of a white pixel, which backdoor triggers are drawn in.
+    `corrections` says, a sentence each, where the arrays were not taken as they are stored.
     """
 
     train: Examples
@@ -52,6 +46,7 @@ class Dataset:
     classes: int
     client_ids: np.ndarray | None = None
     brightest: float = 1.0
+    corrections: tuple[str, ...] = ()
 
 
 def load_dataset(
@@ -69,25 +64,17 @@ def load_dataset(
     if not 0 <= validation_fraction < 1:
         raise UserError(f"validation_fraction must be at least 0 and below 1, got {validation_fraction}")
     stored = _read(name, None if data_dir is None else Path(data_dir).expanduser())
-    train = _checked(name, "train", stored.x_train, stored.y_train)
-    test = _checked(name, "test", stored.x_test, stored.y_test)
-    if train.x.shape[1:] != test.x.shape[1:]:
-        raise UserError(
-            f"{name}: a training example has the shape {train.x.shape[1:]} and a test example "
-            f"{test.x.shape[1:]}; store both alike"
-        )
-    scale = _SCALES.get(name) or _measured_scale(train.x, is_bytes=stored.x_train.dtype == np.uint8)
-    for x in (train.x, test.x):
-        _normalise(name, x, scale)
-    owners = None if stored.client_ids is None else _numbered(name, stored.client_ids, len(train.y))
-    held_out = _held_out(len(train.y), validation_fraction, owners)
-    return Dataset(
-        train=Examples(train.x[~held_out], train.y[~held_out]),
-        validation=Examples(train.x[held_out], train.y[held_out]),
-        test=test,
-        classes=int(max(train.y.max(), test.y.max())) + 1,
+    whole = _interpreted(name, stored)
+    for correction in whole.corrections:
+        _log.warning("%s: %s.", name, correction)
+    x, y = whole.train
+    owners = None if stored.client_ids is None else _numbered(name, stored.client_ids, len(y))
+    held_out = _held_out(len(y), validation_fraction, owners)
+    return replace(
+        whole,
+        train=Examples(x[~held_out], y[~held_out]),
+        validation=Examples(x[held_out], y[held_out]),
         client_ids=None if owners is None else owners[~held_out],
-        brightest=float((scale.white - scale.mean) / scale.std if train.x.ndim == 4 else train.x.max()),
     )
 
 
@@ -106,44 +93,82 @@ def _read(name: str, folder: Path | None) -> sources.Stored:
     return sources.cifar_folder(folder) if name == "cifar10" else sources.idx_folder(name, folder)
 
 
-def _checked(name: str, part: str, x: np.ndarray, y: np.ndarray) -> Examples:
-    """A float32 copy of the inputs, grey images with a channel axis, and the labels as a vector."""
+def _interpreted(name: str, stored: sources.Stored) -> Dataset:
+    """The data set with no example held out yet."""
+    x_kind, y_kind = _word(name, "x_kind", stored.x_kind), _word(name, "y_kind", stored.y_kind)
+    if y_kind not in (None, "classes"):
+        raise UserError(f"{name}: y_kind is {y_kind!r}, but the only task is to classify; use 'classes'")
+    y_train = _checked(name, "train", stored.x_train, stored.y_train)
+    y_test = _checked(name, "test", stored.x_test, stored.y_test)
+    kind = inputs.kind_of(name, stored.x_train, y_train, x_kind)
+    x_train, x_test = _arranged(name, stored, kind)
+    corrections = []
+    if x_kind is None and kind == "channels_first":
+        corrections.append(
+            f"images of {stored.x_train.shape[1:]} are read as (channels, height, width); if they are not, "
+            "save the file with x_kind='channels_last'"
+        )
+    if x_kind is None and kind == "tokens":
+        corrections.append(
+            "the inputs are read as token ids and stay integers, so --model must be your own, with an "
+            "embedding; if they are no ids, save the file with x_kind='features'"
+        )
+
+    if kind == "tokens":
+        x_train, x_test = inputs.token_ids(name, "train", x_train), inputs.token_ids(name, "test", x_test)
+        brightest = float(x_train.max())
+    else:
+        x_train, x_test, brightest = standardise(name, x_train, x_test, _SCALES.get(name))
+
+    is_next_token = kind == "tokens" and inputs.shares_vocabulary(x_train, y_train)
+    if (
+        y_kind or is_next_token or name == "cifar10"
+    ):  # Other data sets borrow the idx format, but not CIFAR's.
+        labels.check_as_stored(name, y_train, y_test)
+    else:
+        labels.check_task(name, x_train, y_train)
+        labels.check_agreement(name, y_train, y_test)
+        y_train, y_test, renumbering = labels.from_zero(name, y_train, y_test)
+        corrections += [renumbering] if renumbering else []
+    numbered = (y_train, y_test, x_train, x_test) if is_next_token else (y_train, y_test)
+    return Dataset(
+        train=Examples(x_train, y_train),
+        validation=Examples(x_train[:0], y_train[:0]),
+        test=Examples(x_test, y_test),
+        classes=max(int(array.max()) for array in numbered) + 1,
+        brightest=brightest,
+        corrections=tuple(corrections),
+    )
+
+
+def _word(name: str, key: str, value: np.ndarray | None) -> str | None:
+    if value is not None and (value.dtype.kind != "U" or value.size != 1):
+        raise UserError(f"{name}: {key} is {value.dtype} {value.shape}; pass one string to numpy.savez")
+    return None if value is None else str(value.item())
+
+
+def _checked(name: str, part: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The labels as a vector, if the inputs have a form that is known."""
     if x.dtype.kind not in "buif" or not 2 <= x.ndim <= 4 or x.size == 0:
         raise UserError(
             f"{name}: x_{part} is {x.dtype} {x.shape}; it must hold numbers, at least one example, as "
             "(examples, features), (examples, height, width) or (examples, height, width, channels)"
         )
-    if y.shape not in {(len(x),), (len(x), 1)}:
+    return labels.checked(name, part, x, y)
+
+
+def _arranged(name: str, stored: sources.Stored, kind: str) -> tuple[np.ndarray, np.ndarray]:
+    train, test = inputs.arranged(stored.x_train, kind), inputs.arranged(stored.x_test, kind)
+    if train.shape[1:] != test.shape[1:]:
         raise UserError(
-            f"{name}: x_{part} has {len(x)} examples and y_{part} has the shape {y.shape}; "
-            "give one class number for each example, not one-hot rows"
+            f"{name}: a training example has the shape {stored.x_train.shape[1:]} and a test example "
+            f"{stored.x_test.shape[1:]}; store both alike"
         )
-    if y.dtype.kind not in "buif" or not np.all((y >= 0) & (y < np.int64(MAX_CLASSES)) & (y == np.floor(y))):
-        raise UserError(f"{name}: y_{part} must hold whole numbers from 0 to {MAX_CLASSES - 1}; renumber it")
-    with np.errstate(over="ignore"):
-        inputs = x.astype(np.float32, order="C")
-    if x.dtype.kind == "f" and not np.isfinite(inputs).all():
-        raise UserError(f"{name}: x_{part} holds NaN or values beyond float32; fill or drop those examples")
-    return Examples(inputs[..., None] if x.ndim == 3 else inputs, y.ravel().astype(np.int32))
-
-
-def _measured_scale(x: np.ndarray, *, is_bytes: bool) -> _Scale:
-    """One scale for all pixels of images, and one for each column of a table."""
-    axis = 0 if x.ndim == 2 else None
-    std = x.std(axis, dtype=np.float64)
-    return _Scale(x.mean(axis, dtype=np.float64), np.where(std > 0, std, 1), 255 if is_bytes else x.max())
-
-
-def _normalise(name: str, x: np.ndarray, scale: _Scale) -> None:
-    try:
-        with np.errstate(over="raise"):
-            x -= scale.mean
-            x /= scale.std
-    except FloatingPointError:
-        raise UserError(
-            f"{name}: normalising by the training examples' mean and deviation overflows float32; "
-            "drop the extreme values, or store x_train and x_test in the same units"
-        ) from None
+    if np.array_equal(train[: len(test)], test) or np.array_equal(train[-len(test) :], test):
+        _log.warning(
+            "Warning: %s: x_test repeats examples of x_train, which flatters the test accuracy.", name
+        )
+    return train, test
 
 
 def _numbered(name: str, client_ids: np.ndarray, examples: int) -> np.ndarray:

@@ -61,10 +61,22 @@ def read_npz(path: Path, *, required: Sequence[str], optional: Sequence[str]) ->
     """The named arrays of an .npz file. An array of Python objects is refused, never unpickled."""
     with _reading(path, "an .npz file of plain arrays"), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-        arrays = {}
-        for key in members.keys() & {*required, *optional}:
+        arrays, pickled = {}, []
+        for key in sorted(members.keys() & {*required, *optional}):
             with archive.open(members[key]) as member:
-                arrays[key] = np.lib.format.read_array(member, allow_pickle=False)
+                try:
+                    arrays[key] = np.lib.format.read_array(member, allow_pickle=False)
+                except ValueError as error:
+                    if "allow_pickle" not in str(error):
+                        raise
+                    pickled.append(key)
+    if pickled:
+        raise UserError(
+            f"{path} holds Python objects in {', '.join(pickled)}, as pandas gives for text or mixed columns. "
+            "Object arrays are never read, since they can run code. Convert them before numpy.savez: numbers "
+            "with array.astype(float), columns of text with pandas.get_dummies(frame).to_numpy(float), "
+            "client ids with array.astype(str), and rows of unequal length by padding them"
+        )
     if missing := [key for key in required if key not in arrays]:
         raise UserError(
             f"{path} lacks {', '.join(missing)} (it holds {', '.join(members) or 'nothing'}); "

@@ -23,6 +23,8 @@ class Stored(NamedTuple):
     x_test: np.ndarray
     y_test: np.ndarray
     client_ids: np.ndarray | None = None
+    x_kind: np.ndarray | None = None
+    y_kind: np.ndarray | None = None
 
 
 def digits() -> Stored:
@@ -84,4 +86,4 @@ def cifar_folder(folder: Path) -> Stored:
 def npz_file(path: Path) -> Stored:
     if not path.is_file():
         raise UserError(f"the data set {path} does not exist; check the path given as --dataset")
-    return Stored(**readers.read_npz(path, required=Stored._fields[:-1], optional=Stored._fields[-1:]))
+    return Stored(**readers.read_npz(path, required=Stored._fields[:4], optional=Stored._fields[4:]))

@@ -20,6 +20,12 @@ def small_images(train=40, test=10):
     return images[:train], np.arange(train) % 10, images[train:], np.arange(test) % 10
 
 
+def write_npz(folder, **changes):
+    arrays = dict(zip(["x_train", "y_train", "x_test", "y_test"], small_images(), strict=True)) | changes
+    np.savez(folder / "mine.npz", **{key: value for key, value in arrays.items() if value is not None})
+    return folder / "mine.npz"
+
+
 def write_idx_folder(folder, arrays, *, gzipped=False):
     folder.mkdir(parents=True, exist_ok=True)
     for name, array in zip(IDX_NAMES, arrays, strict=True):

@@ -20,13 +20,8 @@ from tests.experiments.data_files import (
     small_images,
     write_cifar_folder,
     write_idx_folder,
+    write_npz,
 )
-
-
-def write_npz(folder, **changes):
-    arrays = dict(zip(["x_train", "y_train", "x_test", "y_test"], small_images(), strict=True)) | changes
-    np.savez(folder / "mine.npz", **{key: value for key, value in arrays.items() if value is not None})
-    return folder / "mine.npz"
 
 
 def test_digits_are_standardised_and_in_disjoint_parts():

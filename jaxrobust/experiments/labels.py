@@ -1,0 +1,132 @@
+"""Class numbers from 0, once it is clear that the labels are classes and that both parts agree on them."""
+
+import logging
+
+import numpy as np
+
+from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+MAX_CLASSES = 65_536
+_MOST_GRADES = 20  # A quantity with no more values than this is commonly classified.
+_AS_STORED = "save the file with y_kind='classes'"
+_NO_REGRESSION = (
+    "Regression is not supported, so cut a quantity into classes first, as with numpy.digitize(y, edges)"
+)
+
+
+def checked(name: str, part: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The labels as a vector. -1 passes only beside 1, since elsewhere it marks a missing label."""
+    if y.shape not in {(len(x),), (len(x), 1)}:
+        is_sequence = y.shape == x.shape and y.dtype.kind in "iu" and y.max() > 1
+        advice = f". For the next token, keep y_{part}[:, -1] and save with x_kind='tokens'"
+        raise UserError(
+            f"{name}: x_{part} has {len(x)} examples and y_{part} has the shape {y.shape}; give one class "
+            f"number for each example, not one-hot rows{advice if is_sequence else ''}"
+        )
+    if y.dtype.kind not in "buif" or not (
+        np.all((y >= 0) & (y < np.int64(MAX_CLASSES)) & (y == np.floor(y)))
+        or np.unique(y).tolist() == [-1, 1]
+    ):
+        raise UserError(
+            f"{name}: y_{part} must hold whole numbers from 0 to {MAX_CLASSES - 1}. Which task is this? For "
+            "classification, renumber y_train and y_test together, as with numpy.unique(y, "
+            f"return_inverse=True)[1]. {_NO_REGRESSION}"
+        )
+    return y.ravel().astype(np.int32)
+
+
+def check_as_stored(name: str, train: np.ndarray, test: np.ndarray) -> None:
+    if min(train.min(), test.min()) < 0:
+        raise UserError(f"{name}: y_kind keeps the labels as they are, but one is -1; store 0 in its place")
+
+
+def check_task(name: str, x: np.ndarray, y: np.ndarray) -> None:
+    """Asks which task it is, when the labels may be a quantity. It is an error if they clearly are."""
+    values, counts = np.unique(y, return_counts=True)
+    if len(values) <= _MOST_GRADES:
+        return
+    has_gaps, has_singles = len(values) < 0.9 * values[-1], np.mean(counts == 1) > 0.1
+    is_ordered = x.ndim == 2 and _rises_with_features(x, y, counts)
+    question = (
+        f"{name}: y_train takes {len(values)} values from {values[0]} to {values[-1]} in {len(y)} examples, "
+        f"more like a quantity than like classes. Which task is this, classification or regression? For "
+        f"classification, {_AS_STORED}. {_NO_REGRESSION}"
+    )
+    if is_ordered and (has_gaps or has_singles):
+        raise UserError(question)
+    if is_ordered or (has_gaps and has_singles):
+        _log.warning("Warning: %s. Meanwhile each value is a class.", question)
+
+
+def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
+    """A class that only the test examples have can be meant, but a numbering of their own cannot."""
+    known, tested = np.unique(train), np.unique(test)
+    unseen = np.mean(~np.isin(test, known))
+    if not unseen:
+        return
+    message = (
+        f"{name}: y_train runs from {known[0]} to {known[-1]} and y_test from {tested[0]} to {tested[-1]}, and "
+        f"{unseen:.1%} of the test examples have a label that no training example has, such as "
+        f"{np.setdiff1d(tested, known)[0]}; number both alike, or {_AS_STORED} if this is meant"
+    )
+    # Where classes are small, chance alone leaves many of them out of the training examples.
+    if _is_shifted(train, test) or (unseen > 0.4 and len(train) > 5 * len(known)):
+        raise UserError(message)
+    _log.warning("Warning: %s.", message)
+
+
+def from_zero(name: str, train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """Both parts renumbered if they lack a class 0, and then a sentence that says how."""
+    values = np.union1d(train, test)
+    is_dense = 2 * len(values) > values[-1]
+    if values[0] == 0 or len(values) == 1:
+        if not is_dense:
+            _log.warning(
+                "Warning: %s: only %d of the classes 0 to %d have examples. Renumber the labels, or %s.",
+                *(name, len(values), values[-1], _AS_STORED),
+            )
+        return train, test, None
+    if values[0] == 1 and is_dense:
+        values = np.arange(1, values[-1] + 1)  # A class without examples keeps its place, as it does from 0.
+    train, test = (np.searchsorted(values, y).astype(np.int32) for y in (train, test))
+    renumbering = (
+        f"the labels {values[0]} to {values[-1]} become the classes 0 to {len(values) - 1}, which a "
+        f"backdoor's target refers to; to keep their numbers, {_AS_STORED}"
+    )
+    return train, test, renumbering
+
+
+def _is_shifted(train: np.ndarray, test: np.ndarray) -> bool:
+    known, tested = np.unique(train), np.unique(test)
+    if len(tested) < 2:
+        return False
+    if np.array_equal(known - known[0], tested - tested[0]):
+        return True
+    # A shift by one also empties a class at the other end, which is a sign only if that class is common.
+    return any(
+        np.isin(tested - shift, known).all() and np.mean(train == emptied) * len(test) > 4
+        for shift, emptied in ((1, known[0]), (-1, known[-1]))
+    )
+
+
+def _rises_with_features(x: np.ndarray, y: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the features' means by label follow the labels' order, which for classes is arbitrary."""
+    sums = np.add.reduceat(x[np.argsort(y, kind="stable")], np.cumsum(counts) - counts, dtype=np.float64)
+    means, ranks = sums / counts[:, None], np.arange(len(counts))
+    # Many weak features show it only together: weigh them on the even labels, and judge on the odd ones.
+    blend = means[1::2] @ _scores(means[::2], ranks[::2], counts[::2])
+    return bool(
+        np.abs(_scores(means, ranks, counts)).max() > 6
+        or _scores(blend[:, None], ranks[1::2], counts[1::2]) > 5
+    )
+
+
+def _scores(columns: np.ndarray, ranks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each column's weighted correlation with the ranks, in standard errors of Fisher's z."""
+    columns, ranks = columns - np.average(columns, 0, weights), ranks - np.average(ranks, weights=weights)
+    spreads = np.sqrt((weights @ columns**2) * (weights @ ranks**2))
+    correlations = (weights * ranks) @ columns / np.where(spreads > 0, spreads, 1)
+    effective = weights.sum() ** 2 / (weights**2).sum()
+    return np.asarray(np.arctanh(correlations.clip(-0.999, 0.999)) * np.sqrt(max(effective - 3, 0)))
