@@ -9,12 +9,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from jaxrobust.experiments import format_1
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.syntax import choose
+from jaxrobust.experiments.syntax import choose, is_number
 
 
-def _not_boolean(value: Any) -> Any:
+def _one_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("input should be a number")
+    if isinstance(value, str) and not is_number(value):
+        raise ValueError("expected one number; for several, list them under a sweep's [grid], like [0, 1, 2]")
     return value
 
 
@@ -26,11 +28,11 @@ def _join_rounds(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-_Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
-_Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
-_Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_not_boolean)]
-_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-_Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+_Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_one_number)]
+_Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_one_number)]
+_Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_one_number)]
+_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_one_number)]
+_Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_one_number)]
 _Rounds = Annotated[str, BeforeValidator(_join_rounds)]
 _Algorithm = Literal["fedsgd", "fedavg"]
 _Knowledge = Literal["full", "own"]
@@ -99,6 +101,10 @@ def later_defaults() -> dict[str, Any]:
     """The settings that format 1 lacked, at the values that its runs stand for."""
     fields = RunConfig.model_fields
     return {name: field.default for name, field in fields.items() if name not in format_1.SETTINGS}
+
+
+def is_whole_number(setting: str) -> bool:
+    return RunConfig.model_fields[setting].annotation in (int, _Count | None, _Positive | None)
 
 
 def flag(setting: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxrobust.experiments.config import SETTINGS, with_known_keys
+from jaxrobust.experiments.config import SETTINGS, is_whole_number, with_known_keys
 from jaxrobust.experiments.errors import UserError
 
 MAX_CELLS = 10_000
@@ -39,11 +39,25 @@ def expand_grid(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> list[G
 
 
 def _axes(table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[Any]]:
-    axes = {key: _as_list(values) for key, values in with_known_keys(table, SETTINGS).items()}
+    axes = {
+        key: [value for entry in _as_list(entries) for value in _spelt_out(key, entry)]
+        for key, entries in with_known_keys(table, SETTINGS).items()
+    }
     for key, values in axes.items():
         if not values:
             raise UserError(f"the grid's list for {key} is empty; give it a value or remove it")
     return {key: values for key, values in axes.items() if key not in flags}
+
+
+def _spelt_out(key: str, entry: Any) -> list[Any]:
+    """For a setting that is a whole number, "0-4" stands for 0, 1, 2, 3, 4."""
+    match = re.fullmatch(r"\s*(\d{1,10})\s*[-\u2013]\s*(\d{1,10})\s*", str(entry))
+    if match is None or not is_whole_number(key):
+        return [entry]
+    values = range(int(match[1]), int(match[2]) + 1)
+    if not 0 < len(values) <= MAX_CELLS:
+        raise UserError(f'{key} = "{entry}" must rise and hold at most {MAX_CELLS:,} values, as "0-4" does')
+    return list(values)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from jaxrobust.experiments import format_1
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.syntax import LIST_SEPARATOR, Stage, choose, format_value
+from jaxrobust.experiments.syntax import LIST_SEPARATOR, Stage, choose, format_value, is_number
 
 REQUIRED = inspect.Parameter.empty
 
@@ -96,7 +96,9 @@ def _read(text: str, parameter: Parameter, what: str) -> Any:
                 options = {format_value(option): option for option in typing.get_args(kind)}
                 return options[choose(text, options, what)]
             is_list = typing.get_origin(kind) is tuple
-            return _adapter(kind).validate_python(text.split(LIST_SEPARATOR) if is_list else text)
+            pieces = text.split(LIST_SEPARATOR) if is_list else [text]
+            if kind in (bool, str) or all(map(is_number, pieces)):
+                return _adapter(kind).validate_python(pieces if is_list else text)
     raise UserError(f"{what} must be {' or '.join(map(_describe, parameter.kinds))}, got {text!r}")
 
 

@@ -53,6 +53,15 @@ def format_value(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
+def is_number(text: str) -> bool:
+    """pydantic alone would strip the zero of `0-4` and read -4."""
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
 def choose(word: str, options: Iterable[str], what: str) -> str:
     """The option that `word` spells, whatever its case, hyphens, spaces and underscores."""
     options = list(options)

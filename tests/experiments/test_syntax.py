@@ -72,6 +72,8 @@ def test_values_take_the_type_of_their_parameter(text, key, value):
     [
         ("", "needs a value for f"),
         (":f=1.5", "must be a whole number"),
+        (":f=0-4", "must be a whole number"),
+        (":f=1:order=1/0-4", "must be whole numbers"),
         (":f=1:scal=2", "did you mean 'scale'"),
         (":f=1:scale=none", "must be a number"),
         (":f=1:even=odd", "midpoint or one_shot"),
