@@ -1,9 +1,14 @@
 """The optax optimisers and the learning-rate schedules that a run can name."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import optax
+
+from jaxrobust.core.components.checks import check_real
 
 # Those of optax that need nothing but updates and parameters, and whose real arguments may be traced.
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
@@ -13,6 +18,50 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
         *("amsgrad", "lamb", "lars", "lion", "nadam", "radam", "rmsprop", "yogi"),
     )
 }
+
+# optax checks none of its arguments, and gives them the same names in all its optimisers.
+_RANGES: dict[str, dict[str, float]] = {
+    **{name: {"least": 0, "below": 1} for name in ("b1", "b2", "b3", "decay")},
+    **{name: {"least": 0, "most": 1} for name in ("momentum", "rho")},
+    **{
+        name: {"least": 0, "below": math.inf}
+        for name in (
+            "eps",
+            "eps_root",
+            "weight_decay",
+            "initial_accumulator_value",
+            "initial_scale",
+            "threshold",
+        )
+    },
+    "trust_coefficient": {"above": 0, "below": math.inf},
+}
+_MOST_ROUNDS_CHECKED = 10_000
+
+
+def check_optimizer(name: str, factory: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Refuse what an optimiser of optax's would accept, and then diverge on or ignore."""
+    if not getattr(factory, "__module__", "").startswith("optax.") and factory not in OPTIMIZERS.values():
+        return
+    for key, value in arguments.items():
+        if isinstance(value, float):
+            limits = _RANGES.get(key, {"above": -math.inf, "below": math.inf})
+            # Lion has no bias correction, which is what divides by 1 - b.
+            is_lions = factory is optax.lion and key in ("b1", "b2")
+            check_real(name, key, value, **(_RANGES["momentum"] if is_lions else limits))
+    if arguments.get("nesterov") and arguments.get("momentum", 0) is None:
+        raise ValueError(f"{name} ignores nesterov without a momentum; add one, as in {name}:momentum=0.9")
+
+
+def check_schedule(name: str, schedule: Callable[..., Any], rounds: int) -> None:
+    """Refuse a schedule that would make the learning rate negative or not finite within the run."""
+    indices = np.linspace(0, rounds - 1, min(rounds, _MOST_ROUNDS_CHECKED)).astype(np.int32)
+    factors = np.asarray(jax.jit(jax.vmap(lambda index: schedule(index)))(indices))
+    for index in np.flatnonzero(~(np.isfinite(factors) & (factors >= 0)))[:1]:
+        raise ValueError(
+            f"the schedule {name} multiplies the learning rate by {factors[index]:g} in round "
+            f"{indices[index] + 1}; choose arguments that keep this finite and at least 0"
+        )
 
 
 def constant() -> Any:

@@ -86,7 +86,7 @@ class Simulation:
             ),
             population=config.clients,
             knowledge=config.knowledge,
-            schedule=stages.build_schedule(config.schedule),
+            schedule=stages.build_schedule(config.schedule, config.rounds),
             data=(config.dataset, config.data_dir, config.validation_fraction),
             chunk_size=client_chunk(module, fedavg=config.algorithm == "fedavg"),
             mesh=mesh,

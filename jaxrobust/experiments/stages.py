@@ -14,6 +14,7 @@ from jaxrobust.experiments import catalogue
 from jaxrobust.experiments.backdoors import TRIGGERS, Backdoor
 from jaxrobust.experiments.catalogue import Choice, accepts, look_up
 from jaxrobust.experiments.datasets import Dataset
+from jaxrobust.experiments.optimizers import check_optimizer, check_schedule
 from jaxrobust.experiments.resolution import NONE
 from jaxrobust.experiments.syntax import parse_chain, parse_stage
 
@@ -55,6 +56,7 @@ def build_sparsifier(text: str) -> Any:
 def build_optimizer(text: str) -> Callable[..., Any]:
     """A function of the learning rate, and a pytree whose leaves are the other real arguments."""
     choice = look_up(catalogue.OPTIMIZER, parse_stage(text))
+    check_optimizer(choice.name, choice.factory, choice.arguments)
     given = {key: choice.arguments[key] for key in parse_stage(text).arguments}
     real = {key: value for key, value in given.items() if isinstance(value, float)}
     # jax's Partial compares functions by identity, and would take a plain partial's keywords for its own.
@@ -64,7 +66,14 @@ def build_optimizer(text: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def build_schedule(text: str) -> Callable[..., Any]:
+def build_schedule(text: str, rounds: int) -> Callable[..., Any]:
+    if text != "constant":
+        check_schedule(text, _schedule(text), rounds)
+    return _schedule(text)
+
+
+@functools.cache  # The same object for any number of rounds, so that those runs share a compilation.
+def _schedule(text: str) -> Callable[..., Any]:
     choice = look_up(catalogue.SCHEDULE, parse_stage(text))
     schedule: Callable[..., Any] = choice.factory(**choice.arguments)
     return schedule

@@ -11,6 +11,7 @@ from jaxrobust.experiments.backdoors import pixel, semantic
 from jaxrobust.experiments.config import make_config
 from jaxrobust.experiments.datasets import load_dataset
 from jaxrobust.experiments.evaluation import evaluate
+from jaxrobust.experiments.failures import Impossible
 from jaxrobust.experiments.parameters import REQUIRED
 from jaxrobust.experiments.resolution import resolve
 from jaxrobust.experiments.simulation import Simulation
@@ -61,6 +62,38 @@ def test_every_optimiser_takes_its_real_arguments_traced(name):
 
     assert len(jax.tree.leaves(make)) == len(real)
     assert jax.eval_shape(update, make).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"server_optimizer": "adam:b1=2"}, "b1 < 1"),
+        ({"server_optimizer": "nadam:b2=1"}, "b2 < 1"),
+        ({"server_optimizer": "optax.novograd:b1=-0.1"}, "b1 >= 0"),
+        ({"server_optimizer": "sgd:momentum=9"}, "momentum <= 1"),
+        ({"server_optimizer": "sgd:nesterov=true"}, "without a momentum"),
+        ({"server_optimizer": "adamw:weight_decay=-1"}, "weight_decay >= 0"),
+        ({"client_optimizer": "rmsprop:eps=nan", "local_steps": 2}, "a number for eps"),
+        ({"schedule": "linear:final=inf"}, "in round 1;"),
+        ({"schedule": "step:every=1:factor=10"}, "by inf in round 40;"),
+        (
+            {"schedule": "optax.linear_schedule:init_value=1:end_value=-1:transition_steps=4"},
+            "-0.5 in round 4",
+        ),
+    ],
+)
+def test_optimisers_and_schedules_out_of_range_are_refused(settings, message):
+    with pytest.raises(Impossible, match=message):
+        simulate(**settings)
+
+
+@pytest.mark.parametrize("name", catalogue.OPTIMIZER.names)
+def test_no_real_argument_of_an_optimiser_may_be_negative(name):
+    parameters = catalogue.settable(catalogue.OPTIMIZER, catalogue.OPTIMIZER.names[name])
+    stages.build_optimizer(name)
+    for key in (key for key, parameter in parameters.items() if parameter.kinds[0] is float):
+        with pytest.raises(ValueError, match=key):
+            stages.build_optimizer(f"{name}:{key}=-1")
 
 
 def test_rounds_equal_gradient_descent_in_numpy(tmp_path):
