@@ -51,6 +51,7 @@ def summary(metrics: Mapping[str, Any]) -> str:
     }
     lines = {name: f"{metrics[key]:.1%}" for key, name in shares.items() if metrics.get(key, -1) >= 0}
     lines["train loss"] = f"{metrics['train_loss']:.4g}"
-    lines["bytes sent"] = decimal(metrics["bytes_sent"])
+    if "bytes_sent" in metrics:
+        lines["bytes sent"] = decimal(metrics["bytes_sent"])
     lines["training time"] = f"{metrics['train_seconds']:.1f} s for {metrics['round']} rounds"
     return "\n".join(f"{name:<21}{value}" for name, value in lines.items())

@@ -119,7 +119,9 @@ class Journal:
         if saving:
             checkpoints.save(self._checkpoints, round_, state)
         # This comes last: the row is what makes a checkpoint count, and the last row a run finished.
-        self._metrics.append(metrics)
+        # A resumed run may have a column from an older release that this one cannot vouch for.
+        earlier = [{key: row[key] for key in row if key in metrics} for row in self._metrics]
+        self._metrics = [*earlier, metrics]
         storage.write_csv(self.folder / storage.METRICS_FILE, self._metrics)
         if saving:
             checkpoints.keep_only(self._checkpoints, [round_] if finished else [self._last_saved, round_])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust import federated, sparsify
+from jaxrobust import federated
 from jaxrobust.experiments import catalogue, program, stages
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.datasets import Dataset, Examples, load_dataset
@@ -17,6 +17,7 @@ from jaxrobust.experiments.models import client_chunk
 from jaxrobust.experiments.resolution import needs_root
 from jaxrobust.experiments.syntax import parse_rounds, parse_stage
 from jaxrobust.federated.batching import shapes_of
+from jaxrobust.sparsify.budget import declared_bytes
 
 _load_dataset = functools.lru_cache(maxsize=4)(load_dataset)
 
@@ -61,14 +62,23 @@ class Simulation:
         return None if self._backdoor is None else self._backdoor.test()
 
     @functools.cached_property
-    def bytes_per_round(self) -> int:
-        """What all the clients of a round upload: their updates, and the model's state if it has any."""
+    def model_shapes(self) -> tuple[Any, Any]:
+        """Those of the parameters and of the model's state."""
         network, x = self.cell.program.network, self.dataset.train.x[:1]
-        params, model_state = jax.eval_shape(network.init, jax.random.key(0), x)
+        with refusals():
+            shapes: tuple[Any, Any] = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), x)
+        return shapes
+
+    @functools.cached_property
+    def bytes_per_round(self) -> int | None:
+        """What all the clients of a round upload, model state included; None if the compressor does not say."""
+        params, model_state = self.model_shapes
+        with refusals():
+            update_bytes = declared_bytes(params, self.cell.sparsifier)
+        if update_bytes is None:
+            return None
         state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model_state))
-        return (self.config.clients_per_round or 0) * int(
-            sparsify.bytes_sent(params, sparsifier=self.cell.sparsifier) + state_bytes
-        )
+        return (self.config.clients_per_round or 0) * int(update_bytes + state_bytes)
 
     def _program(self, mesh: Mesh | None) -> program.Program:
         config = self.config

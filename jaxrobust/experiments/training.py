@@ -114,5 +114,5 @@ def _measure(
         **evaluate(simulation, *model),
         "byzantine_weight": round(float(byzantine_weights.mean()), 6),
         "train_seconds": round(journal.train_seconds + seconds, 6),
-        "bytes_sent": done * simulation.bytes_per_round,
+        **({} if simulation.bytes_per_round is None else {"bytes_sent": done * simulation.bytes_per_round}),
     }
