@@ -8,6 +8,8 @@ import numpy as np
 from jaxrobust import attacks
 from jaxrobust.experiments.datasets import Dataset, Examples
 
+OWN = "own"  # In place of a trigger's name: the poison that a user's attack has as its default.
+
 
 class Backdoor(NamedTuple):
     """`test` makes the inputs that show the backdoor, all labelled with the target, none of its class."""
@@ -69,9 +71,20 @@ def _stamped(
 ) -> Backdoor:
     _check_class(dataset, target=target)
     value = dataset.brightest if value is None else value
-    poison = kind(target=target, fraction=fraction, size=size, value=value)
+    return _with_test(kind(target=target, fraction=fraction, size=size, value=value), dataset)
+
+
+def declared(poison: Any, dataset: Dataset) -> Backdoor | None:
+    """The backdoor of a user's own poison, if that has a `target` and a `trigger(inputs)`."""
+    if not callable(getattr(poison, "trigger", None)) or not hasattr(poison, "target"):
+        return None
+    _check_class(dataset, target=poison.target)
+    return _with_test(poison, dataset)
+
+
+def _with_test(poison: Any, dataset: Dataset) -> Backdoor:
     x, y = dataset.test
-    return Backdoor(poison, lambda: _labelled(poison.trigger(x[y != target]), target))
+    return Backdoor(poison, lambda: _labelled(poison.trigger(x[y != poison.target]), poison.target))
 
 
 def _labelled(x: Any, label: int) -> Examples:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments import format_1
-from jaxrobust.experiments.backdoors import TRIGGERS
+from jaxrobust.experiments.backdoors import OWN, TRIGGERS
 from jaxrobust.experiments.errors import UserError, suggest
 from jaxrobust.experiments.models import MODELS
 from jaxrobust.experiments.optimizers import OPTIMIZERS, SCHEDULES
-from jaxrobust.experiments.parameters import Parameter, bind, parameters_of
+from jaxrobust.experiments.parameters import REQUIRED, Parameter, bind, parameters_of
 from jaxrobust.experiments.splits import SPLITS
 from jaxrobust.experiments.syntax import Stage, choose, format_stage, same_word
 
@@ -81,23 +81,42 @@ def look_up(kind: Kind, stage: Stage, **defaults: Any) -> Choice:
     else:
         stage = _without_alias(kind, stage)
         factory = kind.names[stage.name]
-    trigger = next((text for key, text in stage.arguments.items() if same_word(key, "trigger")), "pixel")
+    trigger = next((text for key, text in stage.arguments.items() if same_word(key, "trigger")), None)
+    if trigger is None and kind is ATTACK and _sets_a_trigger(factory, stage):
+        trigger = "pixel"
     parameters = settable(kind, factory, trigger)
     if format_1.is_released(factory):  # A stored spelling must keep its meaning if the stage gains an `f`.
         defaults = {key: value for key, value in defaults.items() if not format_1.is_later(factory, key)}
     return Choice(stage.name, factory, bind(stage, parameters, **defaults), parameters)
 
 
-def settable(kind: Kind, factory: Callable[..., Any], trigger: str = "pixel") -> dict[str, Parameter]:
+def settable(kind: Kind, factory: Callable[..., Any], trigger: str | None = None) -> dict[str, Parameter]:
     """The parameters that a stage's text may set. A backdoor has those of its trigger too."""
     hidden = kind.supplied
     if kind.takes_input and not inspect.isclass(factory):
         hidden += tuple(inspect.signature(factory).parameters)[:1]
     parameters = parameters_of(factory, hidden)
     if kind is ATTACK and accepts(factory, "poison"):
-        trigger = choose(trigger, TRIGGERS, "trigger")
-        parameters |= {"trigger": Parameter.fixed(trigger)} | settable(TRIGGER, TRIGGERS[trigger])
+        options = [OWN, *TRIGGERS] if _has_own_poison(factory) else list(TRIGGERS)
+        trigger = choose(trigger or options[0], options, "trigger")
+        parameters |= {"trigger": Parameter.fixed(trigger)}
+        parameters |= {} if trigger == OWN else settable(TRIGGER, TRIGGERS[trigger])
     return parameters
+
+
+def _sets_a_trigger(factory: Callable[..., Any], stage: Stage) -> bool:
+    """Whether the text gives a parameter of the default trigger, as in `my.Attack:target=2`."""
+    keys = settable(TRIGGER, TRIGGERS["pixel"]).keys() - parameters_of(factory).keys()
+    return any(same_word(key, typed) for key in keys for typed in stage.arguments)
+
+
+def _has_own_poison(factory: Callable[..., Any]) -> bool:
+    if not (inspect.isclass(factory) and issubclass(factory, jr.attacks.TrainingAttack)):
+        return False
+    default, usual = (
+        inspect.signature(cls).parameters["poison"].default for cls in (factory, jr.attacks.Backdoor)
+    )
+    return default is not usual and callable(default) and default is not REQUIRED
 
 
 def accepts(factory: Callable[..., Any], keyword: str) -> bool:

@@ -41,6 +41,20 @@ def describe(metrics: Mapping[str, Any]) -> str:
     return "  ".join(words + [f"{word} {metrics[key]:.1%}" for key, word in shares.items() if key in metrics])
 
 
+def real_share(settings: Mapping[str, Any]) -> str | None:
+    """The attackers' share of a round, where that is not their share of all clients."""
+    sampled, attackers = settings.get("clients_per_round"), settings.get("byzantine_per_round")
+    clients, byzantine = settings.get("clients"), settings.get("byzantine")
+    if not (sampled and clients) or attackers is None or byzantine is None:
+        return None
+    if attackers * clients == byzantine * sampled:
+        return None
+    return (
+        f"Every round has {attackers} Byzantine of {sampled} clients ({100 * attackers / sampled:.3g}%), "
+        f"though they are {byzantine} of all {clients} ({100 * byzantine / clients:.3g}%)."
+    )
+
+
 def summary(metrics: Mapping[str, Any]) -> str:
     """The last row of metrics.csv, a figure to a line."""
     shares = {

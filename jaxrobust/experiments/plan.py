@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from jaxrobust.core import kernels
+from jaxrobust.experiments.cautions import cautions
 from jaxrobust.experiments.config import RunConfig, make_config
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Broken, Impossible
@@ -46,6 +47,7 @@ class Plan:
     groups: list[Group] = field(default_factory=list)
     impossible: list[tuple[str, str]] = field(default_factory=list)
     broken: list[tuple[str, str]] = field(default_factory=list)
+    cautions: dict[str, list[str]] = field(default_factory=dict)  # Each with the labels of its runs.
 
     @property
     def runs(self) -> list[Run]:
@@ -69,6 +71,8 @@ def make_plan(cells: Sequence[GridCell], shard: slice, width: int | None) -> Pla
             if shape not in room:
                 fitting = runs_that_fit(simulation.trace(), mesh)
                 room[shape] = width or min(fitting, _default_width())
+            for remark in cautions(simulation):
+                plan.cautions.setdefault(remark, []).append(run.label)
             members.setdefault(shape, []).append(run)
         except (Impossible, Broken) as error:
             plan.set_aside(run.label, error)

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from jaxrobust.experiments import console, storage
+from jaxrobust.experiments.cautions import cautions
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.devices import announce_devices
 from jaxrobust.experiments.failures import Broken, explain
@@ -42,14 +43,18 @@ def _train(config: RunConfig, journal: Journal) -> None:
     mesh = device_mesh()
     simulation = Simulation(config, mesh if mesh.size > 1 else None)
     simulation.trace()
+    remarks = cautions(simulation)
     with contextlib.ExitStack() as held:
         if not on_writer(journal.claim, held):
             return
         announce_devices()
+        sampling = f"; {config.clients_per_round} a round, of which {config.byzantine_per_round} Byzantine"
         console.say(
-            f"{config.model} on {config.dataset}, {config.clients} clients of which "
-            f"{config.byzantine} Byzantine, attack {config.attack}, rule {config.rule}"
+            f"{config.model} on {config.dataset}, {config.clients} clients of which {config.byzantine} Byzantine"
+            f"{sampling * (config.clients_per_round != config.clients)}, attack {config.attack}, rule {config.rule}"
         )
+        for remark in remarks:
+            console.say(remark)
         with console.progress_bar(config.rounds) as on_rounds:
             trainer = Trainer(Lanes(1, mesh), on_rounds, lambda row: console.say(console.describe(row)))
             try:

@@ -9,17 +9,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import federated
+from jaxrobust.attacks import TrainingAttack
 from jaxrobust.experiments import catalogue, program, stages
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.datasets import Dataset, Examples, load_dataset
 from jaxrobust.experiments.failures import refusals
+from jaxrobust.experiments.format_1 import is_ours
 from jaxrobust.experiments.models import client_chunk
 from jaxrobust.experiments.resolution import needs_root
 from jaxrobust.experiments.syntax import parse_rounds, parse_stage
+from jaxrobust.experiments.trigger_check import trains_on
 from jaxrobust.federated.batching import shapes_of
 from jaxrobust.sparsify.budget import declared_bytes
 
 _load_dataset = functools.lru_cache(maxsize=4)(load_dataset)
+_watched: dict[tuple[Any, ...], bool] = {}
 
 
 class Simulation:
@@ -59,7 +63,45 @@ class Simulation:
 
     @functools.cached_property
     def backdoor_test(self) -> Examples | None:
-        return None if self._backdoor is None else self._backdoor.test()
+        return self._backdoor.test() if self._backdoor is not None and self.measures_backdoor else None
+
+    @property
+    def measures_backdoor(self) -> bool:
+        """A subclass inherits `poison` whether or not its `train` uses it, so a user's own attack is watched."""
+        attack, config = self.cell.attack, self.config
+        if self._backdoor is None or is_ours(type(attack)) or not isinstance(attack, TrainingAttack):
+            return self._backdoor is not None
+        # Once for all the seeds and rules of a sweep.
+        case = (type(attack), config.attack, attack.f, self.cell.program.data, config.model, config.algorithm)
+        if case not in _watched:
+            with refusals():
+                _watched[case] = self._trains_on_its_trigger()
+        return _watched[case]
+
+    def _trains_on_its_trigger(self) -> bool:
+        cell, (x, y) = self.cell, self.dataset.train
+        # Every example is poisoned, or a small fraction could leave the few batches here clean.
+        attack, backdoor = stages.build_attack(self.config.attack, cell.attack.f, self.dataset, fraction=1.0)
+        assert backdoor is not None
+        network, sampler, key = cell.program.network, cell.program.sampler, jax.random.key(0)
+        shape = (
+            (sampler.batch_size,)
+            if sampler.local_steps is None
+            else (sampler.local_steps, sampler.batch_size)
+        )
+        drawn = np.random.default_rng(0).choice(np.flatnonzero(y != backdoor.poison.target), shape)
+        params, model_state = jax.jit(network.init)(key, x[:1])
+        client = federated.Client(
+            network.loss if model_state is None else network.loss_and_state,
+            params,
+            Examples(*jax.device_put((x[drawn], y[drawn]))),
+            cell.client_optimizer and cell.client_optimizer(learning_rate=cell.lr),
+            key=key,
+            model_state=model_state,
+            attackers=attack.f,
+            last_update=jax.tree.map(np.zeros_like, params),
+        )
+        return trains_on(attack, backdoor.poison, client)
 
     @functools.cached_property
     def model_shapes(self) -> tuple[Any, Any]:

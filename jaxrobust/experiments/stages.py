@@ -11,7 +11,7 @@ import jaxrobust as jr
 from jaxrobust.core.components.attack import as_attack
 from jaxrobust.core.components.stages import as_rule, as_sparsifier
 from jaxrobust.experiments import catalogue
-from jaxrobust.experiments.backdoors import TRIGGERS, Backdoor
+from jaxrobust.experiments.backdoors import OWN, TRIGGERS, Backdoor, declared
 from jaxrobust.experiments.catalogue import Choice, accepts, look_up
 from jaxrobust.experiments.datasets import Dataset
 from jaxrobust.experiments.optimizers import check_optimizer, check_schedule
@@ -24,20 +24,27 @@ def build_rule(text: str) -> Any:
     return as_rule(jr.chain(*stages) if len(stages) > 1 else stages[0])
 
 
-def build_attack(text: str, attackers: int, dataset: Dataset) -> tuple[Any, Backdoor | None]:
+def build_attack(
+    text: str, attackers: int, dataset: Dataset, **trigger_arguments: Any
+) -> tuple[Any, Backdoor | None]:
+    """The attack, and the backdoor that it is said to plant."""
     if text == NONE:
         return None, None
     choice, backdoor = look_up(catalogue.ATTACK, parse_stage(text)), None
     own = dict(choice.arguments)
-    if accepts(choice.factory, "poison"):
-        trigger = TRIGGERS[own.pop("trigger")]
-        backdoor = trigger(
-            dataset, **{key: own.pop(key) for key in catalogue.settable(catalogue.TRIGGER, trigger)}
-        )
-    supplied = {"f": attackers, "classes": dataset.classes, "poison": backdoor and backdoor.poison}
+    supplied: dict[str, Any] = {"f": attackers, "classes": dataset.classes}
+    if accepts(choice.factory, "poison") and (name := own.pop("trigger")) != OWN:
+        typed = {key: own.pop(key) for key in catalogue.settable(catalogue.TRIGGER, TRIGGERS[name])}
+        backdoor = TRIGGERS[name](dataset, **typed | trigger_arguments)
+        supplied["poison"] = backdoor.poison
     own |= {key: value for key, value in supplied.items() if accepts(choice.factory, key)}
     attack = _instance(choice._replace(arguments=own))
-    return attack if isinstance(attack, jr.attacks.TrainingAttack) else as_attack(attack, attackers), backdoor
+    if not isinstance(attack, jr.attacks.TrainingAttack):
+        return as_attack(attack, attackers), backdoor
+    poison = getattr(attack, "poison", None)
+    if accepts(choice.factory, "poison") and poison is not None and poison is not supplied.get("poison"):
+        backdoor = declared(getattr(poison, "function", poison), dataset)
+    return attack, backdoor
 
 
 def build_sparsifier(text: str) -> Any:

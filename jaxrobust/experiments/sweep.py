@@ -40,6 +40,9 @@ def announce(plan: Plan, unfinished: set[str]) -> None:
     for verdict, cells in (("Impossible", plan.impossible), ("Failed", plan.broken)):
         for label, reason in cells:
             say(f"{verdict}: {label}: {reason}")
+    for remark, (first, *others) in plan.cautions.items():
+        cells_named = first + (f" and {len(others)} more" if others else "")
+        say(f"{remark} ({cells_named})" if first else remark)
     runs, left = len(plan.runs), len(unfinished)
     compilations = _count(len(_groups_left(plan, unfinished)), "compilation")
     impossible = _count(len(plan.impossible), "impossible cell")

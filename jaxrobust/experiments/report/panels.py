@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from jaxrobust.experiments.console import real_share
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report.labels import describe, reading_order, short_names, without_f
 from jaxrobust.experiments.results import StoredRun
@@ -117,7 +118,8 @@ def arrange(runs: Sequence[StoredRun]) -> Layout:
     keys = [key for key in rows[0] if key not in ("rule", "attack", "seed")]
     shared = {key: rows[0][key] for key in keys if len({row[key] for row in rows}) == 1}
     axes = [key for key in keys if key not in shared]
-    notes = _version_notes(runs)
+    shares = {share for run in runs if (share := real_share(run.settings))}
+    notes = _version_notes(runs) + sorted(shares, key=reading_order)
     for stage in ("rule", "attack"):
         # For example, a backdoor's run defaults to FedAvg, and FLTrust's gets a root set.
         tied = [key for key in axes if key not in HEATMAP_AXES and determines(rows, stage, key)]

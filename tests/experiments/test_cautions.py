@@ -1,0 +1,139 @@
+"""A run says what it will do, and gives no figure that it cannot vouch for."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxrobust.experiments.cautions import cautions
+from jaxrobust.experiments.report.panels import arrange
+from jaxrobust.experiments.results import read_runs
+from tests.experiments.command_line import cli_fixture, table  # noqa: F401
+from tests.experiments.stored_runs import write_run
+from tests.experiments.test_simulation import simulate
+
+OWN = """
+import dataclasses
+import jax, jax.numpy as jnp
+from jaxrobust import attacks
+
+def top_left(batch):
+    return batch[0].at[:, :3, :3].set(2.0), jnp.zeros_like(batch[1])
+
+class TopLeft(attacks.PixelTrigger):
+    def trigger(self, inputs):
+        return jnp.asarray(inputs).at[:, :3, :3].set(2.0)
+
+class TwoFaced(attacks.PixelTrigger):
+    def __call__(self, batch):
+        return top_left(batch)
+
+class OtherCorner(attacks.Backdoor):
+    def train(self, client):
+        return client.update(client.poisoned(top_left))
+
+class OtherTarget(attacks.Backdoor):
+    def train(self, client):
+        return client.update(client.poisoned(dataclasses.replace(self.poison, target=5)))
+
+class Mirrored(attacks.Backdoor):
+    def train(self, client):
+        x, y = client.poisoned(self.poison)
+        return client.update((jnp.flip(x, -2), y))
+
+class Doubled(attacks.Backdoor):
+    def train(self, client):
+        return jax.tree.map(lambda leaf: 2 * leaf, super().train(client))
+
+class Declared(attacks.Backdoor):
+    poison: object = TopLeft(target=4)
+
+class Undeclared(attacks.Backdoor):
+    poison: object = top_left
+
+class Misdeclared(attacks.Backdoor):
+    poison: object = TwoFaced()
+
+def sign(updates):
+    return jax.tree.map(jnp.sign, updates)
+
+def counted(updates):
+    return sign(updates)
+
+counted.message_bytes = lambda layout: sum(layout.sizes) / 8
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_module(tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "own", raising=False)
+
+
+@pytest.mark.parametrize("attack", ["OtherCorner", "OtherTarget", "Mirrored", "Undeclared", "Misdeclared"])
+def test_a_trigger_that_is_not_trained_on_is_not_measured(attack):
+    simulation = simulate(attack=f"own.{attack}")
+    assert simulation.backdoor_test is None
+    assert "no backdoor accuracy" in cautions(simulation)[0]
+
+
+@pytest.mark.parametrize("arguments", ["fraction=0.001", "trigger=distributed", "trigger=semantic:share=0.5"])
+def test_a_subclass_that_trains_on_the_runs_trigger_is_measured_as_its_base(arguments):
+    own, base = (simulate(attack=f"{name}:{arguments}", byzantine=2) for name in ("own.Doubled", "backdoor"))
+    np.testing.assert_equal(own.backdoor_test, base.backdoor_test)
+    assert cautions(own) == []
+
+
+def test_a_declared_trigger_is_trained_on_and_measured_unless_another_is_asked_for():
+    simulation = simulate(attack="own.Declared")
+    x, y = simulation.backdoor_test
+    assert (set(y), set(x[:, :3, :3].ravel())) == ({4}, {2.0})
+    assert len(y) == np.sum(simulation.dataset.test.y != 4)
+    assert simulate(attack="own.Declared:target=2").config.attack.endswith("target=2:trigger=pixel")
+
+
+def test_bytes_are_what_a_compressor_declares():
+    assert simulate(sparsify="own.counted,error_feedback").bytes_per_round == 7 * 82
+
+
+def test_a_run_announces_its_cautions_and_omits_the_figures(cli):
+    flags = "--model logistic --clients 200 --clients-per-round 20 --byzantine 2 --rounds 2"
+    flags += " --attack own.OtherCorner --sparsify own.sign --rule cge:f=0"
+    said = ["1 Byzantine of 20 clients (5%), though they are 2 of all 200 (1%)", "cge is past its bound"]
+    said += ["no backdoor accuracy", "bytes_sent is not given"]
+    Path("grid.toml").write_text("[grid]\nseed = [0, 1]")
+    for command in ("run --out run", "sweep grid.toml --dry-run"):
+        out = cli(f"{command} {flags}").out
+        assert [out.count(words) for words in said] == [1, 1, 1, 1]
+    assert not {"backdoor_accuracy", "bytes_sent"} & table("run/metrics.csv")[-1].keys()
+
+
+def test_a_report_gives_the_real_share(tmp_path):
+    write_run(tmp_path, clients=200, clients_per_round=20, byzantine_per_round=1)
+    assert "(5%)" in arrange(read_runs(tmp_path)).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "most"),
+    [
+        *((rule, 4) for rule in ("median", "geometric_median", "aksel", "sign_majority", "flame")),
+        ("jaxrobust.aggregators.median", 4),
+        ("krum:f=2", 2),
+        ("nnm:f=1,median", 1),
+        ("multi_krum:m=8", 2),
+        ("bucketing:size=2,median", 2),
+    ],
+)
+def test_a_rule_is_warned_of_from_the_first_attacker_past_its_bound(rule, most):
+    assert cautions(simulate(rule=rule, clients=10, byzantine=most)) == []
+    [warning] = cautions(simulate(rule=rule, clients=10, byzantine=most + 1))
+    assert "past its bound" in warning
+
+
+def test_the_bound_is_that_of_a_round_and_of_the_rules_in_use():
+    sampled = {"rule": "median", "clients": 100, "byzantine": 10, "clients_per_round": 10}
+    assert "5 of 10 clients" in cautions(simulate(**sampled, byzantine_per_round=5))[0]
+    assert cautions(simulate(rule="fltrust", byzantine=6)) == cautions(simulate(byzantine=6)) == []
+    assert "the model's state" in cautions(simulate(model="resnet", byzantine=6))[0]
