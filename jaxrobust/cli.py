@@ -16,6 +16,7 @@ from jaxrobust.experiments.config import RunConfig, flag, make_config, read_conf
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.grid import expand_grid, parse_shard
+from jaxrobust.experiments.storage import CONFIG_FILE
 
 __all__ = ["main"]
 
@@ -31,6 +32,13 @@ _Distributed = Annotated[bool, typer.Option("--distributed", help="Be one of sev
 _Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")]
 _Processes = Annotated[int | None, typer.Option(min=1, metavar="N", help="The number of processes.")]
 _ProcessId = Annotated[int | None, typer.Option(min=0, metavar="I", help="This process, from 0.")]
+_RetrainStale = Annotated[
+    bool,
+    typer.Option(
+        "--retrain-stale",
+        help="Train again what is stale, as your code or data changed. Old results are kept.",
+    ),
+]
 
 
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -56,8 +64,12 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 @_app.command("run")
 @_with_settings
 def _run(
-    config: Annotated[Path | None, typer.Argument(help="A TOML file of settings; flags override it.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Argument(help="A TOML file of settings, or a run's config.json; flags override it."),
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default runs/<its id>.")] = None,
+    retrain_stale: _RetrainStale = False,
     distributed: _Distributed = False,
     coordinator: _Coordinator = None,
     processes: _Processes = None,
@@ -65,14 +77,14 @@ def _run(
     **flags: Any,
 ) -> None:
     """Train one experiment, or resume it."""
+    _start_jax(distributed, coordinator, processes, process_id)
     settings, out = _read_settings(config, out)
     if "grid" in settings:
         raise UserError(f"{config} has a [grid]; start it with jaxrobust sweep")
     run_config = make_config(settings | _given(flags))
-    _start_jax(distributed, coordinator, processes, process_id)
     from jaxrobust.experiments.run import run_experiment
 
-    run_experiment(run_config, out)
+    run_experiment(run_config, out, retrain_stale=retrain_stale)
 
 
 @_app.command("sweep")
@@ -83,6 +95,7 @@ def _sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and count; train nothing.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Do only part I of N, counted from 0.")] = "0/1",
     width: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs at once on a device.")] = None,
+    retrain_stale: _RetrainStale = False,
     distributed: _Distributed = False,
     coordinator: _Coordinator = None,
     processes: _Processes = None,
@@ -90,19 +103,19 @@ def _sweep(
     **flags: Any,
 ) -> None:
     """Train a grid of experiments, or what is missing of it."""
+    _start_jax(distributed, coordinator, processes, process_id)
     settings, out = _read_settings(config, out)
     cells, part = expand_grid(settings, _given(flags)), parse_shard(shard)
     if out is None and not dry_run:
         raise UserError("a sweep needs a folder; add --out DIR")
-    _start_jax(distributed, coordinator, processes, process_id)
     from jaxrobust.experiments.plan import make_plan
     from jaxrobust.experiments.sweep import Sweep, announce, find_unfinished
 
     plan = make_plan(cells, part, width)
-    unfinished = hosts.on_writer(find_unfinished, plan, out)
+    unfinished = hosts.on_writer(find_unfinished, plan, out, retrain_stale)
     announce(plan, unfinished)
     if out is not None and not dry_run:
-        Sweep(plan, out, unfinished).train()
+        Sweep(plan, out, unfinished, retrain_stale).train()
         if plan.is_whole and hosts.is_writer():
             _show_tables(out)
         say(f"Results are in {out}; jaxrobust report makes tables and plots of them.")
@@ -143,9 +156,14 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _read_settings(config: Path | None, out: Path | None) -> tuple[dict[str, Any], Path | None]:
     """A config's settings and the folder to write to. Users' modules beside it become importable."""
-    settings = {} if config is None else read_config_file(config)
+    config = config / CONFIG_FILE if config is not None and config.is_dir() else config
     # Last on the path, so that a stray flax.py there cannot stand in for the library.
     sys.path += [str(Path.cwd())] if config is None else [str(config.resolve().parent), str(Path.cwd())]
+    if config is not None and config.suffix.lower() == ".json":
+        from jaxrobust.experiments.repeating import stored_settings
+
+        return stored_settings(config), out
+    settings = {} if config is None else read_config_file(config)
     stored_out = settings.pop("out", None)
     if stored_out is not None and not isinstance(stored_out, str):
         raise UserError(f"out = {stored_out!r} is not a folder's name; put one in quotes")

@@ -1,84 +1,146 @@
 """A run's folder while it trains: the lock, the rows so far and the checkpoints."""
 
 import contextlib
-import fcntl
+import itertools
+import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxrobust.experiments import checkpoints, storage
-from jaxrobust.experiments.config import SETTINGS, RunConfig
+from jaxrobust.experiments import checkpoints, provenance, repeating, staleness, storage
+from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.provenance import versions
+from jaxrobust.experiments.locks import FolderInUse, locked
 
 CHECKPOINTS_FOLDER = "checkpoints"
+REPLACED_FOLDER = "replaced"
 
-
-class FolderInUse(UserError):
-    """Another process is training this run."""
-
-
-@contextlib.contextmanager
-def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Hold a folder's lock. The system frees it when the process ends, however it ends."""
-    with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise FolderInUse(f"another process is training {folder}; wait for it, or stop it") from None
-        yield
+_RESULTS = (storage.METRICS_FILE, storage.WEIGHTS_FILE, CHECKPOINTS_FOLDER)
 
 
 class Journal:
-    """Keeps one run's files so that, wherever the process stops, the run can go on from them."""
+    """Keeps one run's files so that, wherever the process stops, the run can go on from them.
 
-    def __init__(self, folder: Path, config: RunConfig, run_id: str, *, keep_final_state: bool) -> None:
+    A run that is `alone`, in no sweep, keeps its final state, and so can be given more rounds.
+    """
+
+    def __init__(
+        self, folder: Path, config: RunConfig, run_id: str, *, alone: bool, retrain_stale: bool = False
+    ) -> None:
         self.folder, self.config, self.run_id = folder, config, run_id
-        self._keep_final_state = keep_final_state
+        self._alone, self._retrain_stale = alone, retrain_stale
         self._checkpoints = folder / CHECKPOINTS_FOLDER
         self._metrics: list[dict[str, Any]] = []
         self._weights: list[dict[str, Any]] = []
         self._last_saved = 0
 
     def final_metrics(self) -> dict[str, Any] | None:
-        """The run's result if it has finished. Refuses a folder whose files are not this run's."""
-        if (self.folder / storage.CONFIG_FILE).exists():
-            self._check_same_run(storage.read_config(self.folder))
-            return storage.final_metrics(self.folder)
+        """The run's result, unless it is to be trained. Refuses a folder whose files are not this run's."""
+        return self._inspect()[0]
+
+    def _inspect(self) -> tuple[dict[str, Any] | None, str | None]:
+        """The result if there is one to keep, and the reason if the stored files cannot be gone on from."""
+        if not (self.folder / storage.CONFIG_FILE).exists():
+            self._check_vacant()
+            return None, None
+        try:
+            stored = storage.read_config(self.folder)
+        except storage.Damaged:
+            if self.folder.name != self.run_id:
+                raise  # Nothing shows that the folder is this run's.
+            return None, f"{self.folder / storage.CONFIG_FILE} is damaged"
+        is_same = stored["run_id"] == self.run_id
+        if not is_same and self._retrain_stale and not repeating.differences(stored, self.config):
+            return None, "the data file has changed"
+        if not is_same:
+            self._check_longer(stored)
+        try:
+            rows = storage.read_metrics(self.folder, stored["rounds"])
+        except storage.Damaged as damage:
+            return None, str(damage)
+        result = rows[-1] if is_same and rows and rows[-1]["round"] == self.config.rounds else None
+        # To resume would give a result of neither the old code nor the new.
+        if (result is None or self._retrain_stale) and (edits := provenance.edited(stored, self.config)):
+            return None, f"{' and '.join(edits)} changed since {self.folder} began"
+        return result, None
+
+    def _check_vacant(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder} is a file; give --out a folder")
-        for name in (storage.METRICS_FILE, storage.WEIGHTS_FILE, storage.RESULTS_FILE, CHECKPOINTS_FOLDER):
+        for name in (*_RESULTS, storage.RESULTS_FILE):
             if (self.folder / name).exists():
                 raise UserError(f"{self.folder} holds {name}, which is not this run's; choose another --out")
-        return None
 
-    def _check_same_run(self, stored: Mapping[str, Any]) -> None:
-        if stored["run_id"] != self.run_id:
-            ours = self.config.model_dump()
-            changes = [
-                f"{key} is {stored.get(key)} there and {ours[key]} here"
-                for key in SETTINGS
-                if key != "data_dir" and stored.get(key) != ours[key]
-            ]
-            difference = "; ".join(changes) or "the data file has changed"
-            raise UserError(f"{self.folder} holds another run ({difference}); choose another --out")
+    def _check_longer(self, stored: Mapping[str, Any]) -> None:
+        if not (self._alone and repeating.is_longer(stored, self.config)):
+            changes = "; ".join(repeating.differences(stored, self.config))
+            remedy = "choose another --out" + ("" if changes else ", or add --retrain-stale")
+            raise UserError(
+                f"{self.folder} holds another run ({changes or 'the data file has changed'}); {remedy}"
+            )
+        reason = repeating.why_not_longer(stored, self.config)
+        if (
+            self.folder.resolve().parent.parent / storage.RESULTS_FILE
+        ).exists() and not self._checkpoints.exists():
+            reason = "a sweep's runs keep no final state"
+        if reason:
+            raise UserError(f"{self.folder} cannot go on for more rounds, as {reason}; choose another --out")
 
     def claim(self, held: contextlib.ExitStack) -> bool:
         """Lock the folder until `held` closes. False if the run turns out to have finished."""
         self.folder.mkdir(parents=True, exist_ok=True)
         held.enter_context(locked(self.folder))
-        if self.final_metrics() is not None:
+        result, obstacle = self._inspect()
+        self._remove_litter()
+        if result is not None:
             return False
-        for leftover in self.folder.glob(f".*{storage.PARTIAL_SUFFIX}"):
-            leftover.unlink()
-        if not (self.folder / storage.CONFIG_FILE).exists():
-            settings = {"run_id": self.run_id, **self.config.model_dump(), "versions": versions(self.config)}
-            storage.write_config(self.folder, settings)
+        stored = {}
+        if obstacle:
+            self._set_aside(obstacle)
+        elif (self.folder / storage.CONFIG_FILE).exists():
+            stored = storage.read_config(self.folder)
+        if self._alone:
+            staleness.record(self.folder, provenance.sources(self.config))
+        if stored.get("run_id") != self.run_id:
+            versions = provenance.versions(self.config) | storage.versions_in(stored)
+            storage.write_config(
+                self.folder, {"run_id": self.run_id, **self.config.model_dump(), "versions": versions}
+            )
         return True
+
+    def _set_aside(self, reason: str) -> None:
+        """The config goes last, by being replaced: until then a crash leaves the reason standing."""
+        results = [name for name in _RESULTS if (self.folder / name).exists()]
+        if not results:
+            return
+        places = (self.folder / REPLACED_FOLDER / str(number) for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        place.mkdir(parents=True)
+        shutil.copy2(self.folder / storage.CONFIG_FILE, place)
+        for name in results:
+            (self.folder / name).rename(place / name)
+        say(f"Training from the start, as {reason}. The old files are kept in {place}.")
+
+    def tidy(self) -> None:
+        """Remove what a killed process left half written, unless the folder is in use."""
+        if self._litter():
+            with contextlib.suppress(FolderInUse), locked(self.folder):
+                self._remove_litter()
+
+    def _litter(self) -> list[Path]:
+        suffix = storage.PARTIAL_SUFFIX
+        return [*self.folder.glob(f".*{suffix}"), *self._checkpoints.glob(f"*{suffix}")]
+
+    def _remove_litter(self) -> None:
+        for path in self._litter():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def resume(self, fresh: Any) -> tuple[int, Any]:
         """The round and the state of the newest sound checkpoint, or else 0 and `fresh`."""
@@ -115,12 +177,12 @@ class Journal:
         finished = round_ == self.config.rounds
         if finished or state is not None:
             storage.write_csv(self.folder / storage.WEIGHTS_FILE, self._weights)
-        saving = state is not None and (self._keep_final_state or not finished)
+        saving = state is not None and (self._alone or not finished)
         if saving:
             checkpoints.save(self._checkpoints, round_, state)
         # This comes last: the row is what makes a checkpoint count, and the last row a run finished.
-        # A resumed run may have a column from an older release that this one cannot vouch for.
-        earlier = [{key: row[key] for key in row if key in metrics} for row in self._metrics]
+        # A resumed run's rows may come from a release with other columns.
+        earlier = [{key: row.get(key, math.nan) for key in metrics} for row in self._metrics]
         self._metrics = [*earlier, metrics]
         storage.write_csv(self.folder / storage.METRICS_FILE, self._metrics)
         if saving:

@@ -1,17 +1,19 @@
 """The code behind a run. It is no part of the run's identity, so a change in it has to be said."""
 
 import functools
-import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import jaxrobust
-from jaxrobust.experiments import storage
+from jaxrobust.experiments import imports, staleness, storage
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.console import say
+from jaxrobust.experiments.resolution import data_file
+from jaxrobust.experiments.staleness import Source
 from jaxrobust.experiments.syntax import parse_chain
 
 _LIBRARIES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
@@ -29,45 +31,54 @@ _STAGES = (
 
 
 def versions(config: RunConfig) -> dict[str, str]:
-    """The libraries' versions, and a checksum of each of the user's modules that a resolved config uses."""
+    """The libraries' versions, and a checksum of each of the user's files that a resolved config uses."""
     libraries = {name: version(name) for name in _LIBRARIES}
-    return {"jaxrobust": jaxrobust.__version__} | libraries | _own_modules(config)
+    own = {name: source.checksum for name, source in sources(config).items()}
+    return {"jaxrobust": jaxrobust.__version__} | libraries | own
 
 
-def warn_of_edits(runs: Iterable[tuple[Path, RunConfig]]) -> None:
-    """Name the user's modules that have changed since a run in one of these folders began."""
-    edited: dict[str, list[Path]] = {}
-    for folder, config in runs:
-        now = _own_modules(config)
-        if now and (folder / storage.CONFIG_FILE).exists():
-            then = storage.versions_in(storage.read_config(folder))
-            for name in (name for name in now if then.get(name, now[name]) != now[name]):
-                edited.setdefault(name, []).append(folder)
-    for name, folders in edited.items():
-        which = str(folders[0]) + (f" and {len(folders) - 1} more" if len(folders) > 1 else "")
-        say(
-            f"Warning: {name} has changed since the start of {which}. What the old code trained is kept; "
-            "to train it again, choose another --out."
-        )
-
-
-def _own_modules(config: RunConfig) -> dict[str, str]:
+def sources(config: RunConfig) -> dict[str, Source]:
+    """The user's modules, those that they import, and the data file."""
+    found: dict[str, Source] = {}
     chains = filter(None, (getattr(config, setting) for setting in _STAGES))
-    checksums = {}
     for stage in (stage for chain in chains for stage in parse_chain(chain) if "." in stage.name):
         named, _, attribute = stage.name.rpartition(".")
-        # A package may only pass on what one of its files defines.
-        defining = getattr(getattr(sys.modules[named], attribute), "__module__", None)
-        for name in (named, defining or named):
-            is_own = name.partition(".")[0] == named.partition(".")[0]
-            if is_own and (checksum := _checksum(sys.modules.get(name))):
-                checksums[f"module {name}"] = checksum
-    return checksums
+        found |= _modules(sys.modules[named], attribute)
+    if file := data_file(config):
+        name = staleness.DATA + config.dataset
+        found[name] = Source(file, staleness.checksum(name, file))
+    return found
+
+
+def edited(stored: Mapping[str, Any], config: RunConfig) -> list[str]:
+    """The user's files that have changed since the run with this stored config began."""
+    then = storage.versions_in(stored)
+    return [name for name, now in sources(config).items() if then.get(name, now.checksum) != now.checksum]
+
+
+def warn_of_edits(finished: Iterable[tuple[Path, RunConfig]]) -> None:
+    """Name the user's modules that have changed since the runs in these folders began."""
+    stale: dict[str, list[Path]] = {}
+    for folder, config in finished:
+        for name in edited(storage.read_config(folder), config):
+            stale.setdefault(name, []).append(folder)
+    for name, folders in stale.items():
+        which = str(folders[0]) + (f" and {len(folders) - 1} more" if len(folders) > 1 else "")
+        say(f"Warning: {name} has changed since the start of {which}, so those results are stale.")
+    if stale:
+        say(staleness.REMEDY)
 
 
 @functools.cache  # The process keeps running the code that it imported, whatever is edited meanwhile.
-def _checksum(module: ModuleType | None) -> str | None:
-    file = Path(getattr(module, "__file__", None) or "")
-    return (
-        hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16] if file.is_file() else None
-    )
+def _modules(module: ModuleType, attribute: str) -> dict[str, Source]:
+    names = [module.__name__]
+    # An installed package may only pass on what one of its files defines.
+    defining = getattr(getattr(module, attribute), "__module__", None) or ""
+    names += [defining] if defining.partition(".")[0] == module.__name__.partition(".")[0] else []
+    files = imports.with_imports(names, skipped=staleness.LIBRARIES)
+    named = {staleness.MODULE + name: file for name, file in files.items()}
+    return {
+        name: Source(file, staleness.checksum(name, file))
+        for name, file in named.items()
+        if staleness.is_watched(name)
+    }

@@ -1,32 +1,53 @@
 """Reads what runs and sweeps have written."""
 
+import dataclasses
+import functools
 import math
-from dataclasses import dataclass
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrobust.experiments import storage
+from jaxrobust.experiments import staleness, storage
 from jaxrobust.experiments.errors import UserError
 
 __all__ = ["load_results"]
 
-_NOT_SETTINGS = {"format_version", "run_id", "versions", "data_dir"}
+_MEND = "Restore the file, or repeat the command that trained the run."
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class StoredRun:
-    """A run as far as it has got. `metrics` has a row for each evaluation."""
+    """A run as far as it has got. `metrics` has a row for each evaluation, and a damaged run has none."""
 
     folder: Path
-    run_id: str
-    settings: dict[str, Any]
+    config: dict[str, Any]  # Empty if that is the file which is damaged.
     metrics: list[dict[str, Any]]
-    versions: dict[str, str]
+    damage: str | None = None
+    stale: dict[str, str] = dataclasses.field(default_factory=dict)  # What has changed, and its old checksum.
 
     @property
-    def status(self) -> Literal["finished", "diverged", "unfinished"]:
-        if not self.metrics or self.metrics[-1]["round"] != self.settings["rounds"]:
-            return "unfinished"
+    def run_id(self) -> str:
+        return str(self.config.get("run_id", self.folder.name))
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return {
+            key: self.config[key] for key in self.config if key not in (*storage.NOT_SETTINGS, "data_dir")
+        }
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return storage.versions_in(self.config)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.metrics) and self.metrics[-1]["round"] == self.config["rounds"]
+
+    @property
+    def status(self) -> Literal["finished", "diverged", "unfinished", "damaged"]:
+        if not self.has_ended:
+            return "damaged" if self.damage else "unfinished"
         return "finished" if math.isfinite(self.metrics[-1]["train_loss"]) else "diverged"
 
     def weights(self) -> list[dict[str, Any]]:
@@ -36,16 +57,28 @@ class StoredRun:
 def load_results(folder: str | Path, *, history: bool = False) -> list[dict[str, Any]]:
     """A run's or a sweep's results, as the records that `pandas.DataFrame` takes.
 
-    Each holds `run_id`, `status` (finished, diverged or unfinished), the settings and the metrics.
-    There is one for each run, with its final metrics: an unfinished run has none, so that it cannot
-    slip into an average. With `history` there is one for each evaluation of each run.
+    Each holds `run_id`, `status` (finished, diverged, unfinished, damaged or stale), the settings and the
+    metrics. There is one for each run, with its final metrics: an unfinished or damaged run has none, so that
+    it cannot slip into an average. With `history` there is one for each evaluation of each run. A stale run,
+    whose code or data file has changed since, keeps its metrics. Stale and damaged runs raise a warning.
     """
-    records = []
-    for run in read_runs(folder):
-        final = {} if run.status == "unfinished" else run.metrics[-1]
-        for metrics in run.metrics if history else [final]:
-            records.append({"run_id": run.run_id, "status": run.status, **run.settings, **metrics})
+    records, runs = [], read_runs(folder)
+    for fault in faults(runs):
+        warnings.warn(fault, stacklevel=2)
+    for run in runs:
+        status = "stale" if run.stale and run.has_ended else run.status
+        for metrics in run.metrics if history else [run.metrics[-1] if run.has_ended else {}]:
+            records.append({"run_id": run.run_id, "status": status, **run.settings, **metrics})
     return records
+
+
+def faults(runs: Sequence[StoredRun]) -> list[str]:
+    """What a reader must be told of these runs: which are damaged, and why some are stale."""
+    notes = [f"Left out: {run.damage}. {_MEND}" for run in runs if run.damage]
+    if stale := [run for run in runs if run.stale]:
+        changed = " and ".join(sorted({name for run in stale for name in run.stale}))
+        notes.append(f"Stale: {len(stale)} of the runs began before {changed} changed. {staleness.REMEDY}")
+    return notes
 
 
 def read_runs(folder: str | Path) -> list[StoredRun]:
@@ -55,18 +88,26 @@ def read_runs(folder: str | Path) -> list[StoredRun]:
     if not paths:
         fault = "holds no run" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {fault}; name the --out folder of a run or a sweep")
-    return [_read_run(path) for path in paths]
+    runs = [read_run(path) for path in paths]
+    if all(run.damage for run in runs):
+        raise UserError(f"{'; '.join(str(run.damage) for run in runs)}. {_MEND}")
+    return with_staleness(runs)
 
 
-def _read_run(folder: Path) -> StoredRun:
-    config = storage.read_config(folder)
-    metrics = storage.read_numbers(folder / storage.METRICS_FILE)
-    missing = {"rule", "attack", "seed"} - config.keys()
-    if metrics:
-        missing |= {"train_loss", "test_accuracy"} - metrics[0].keys()
-    if missing:
-        raise UserError(
-            f"the files in {folder} lack {', '.join(sorted(missing))}; delete it and run it again"
-        )
-    settings = {key: value for key, value in config.items() if key not in _NOT_SETTINGS}
-    return StoredRun(folder, config["run_id"], settings, metrics, storage.versions_in(config))
+def read_run(folder: Path) -> StoredRun:
+    config: dict[str, Any] = {}
+    try:
+        stored = storage.read_config(folder)
+        if missing := {"rule", "attack", "seed"} - stored.keys():
+            raise storage.Damaged(
+                f"{folder / storage.CONFIG_FILE} is damaged (it lacks {', '.join(sorted(missing))})"
+            )
+        config = stored
+        return StoredRun(folder, config, storage.read_metrics(folder, config["rounds"]))
+    except storage.Damaged as damage:
+        return StoredRun(folder, config, [], str(damage))
+
+
+def with_staleness(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    changes = staleness.changed_sources([(run.folder, run.config) for run in runs])
+    return [dataclasses.replace(run, stale=stale) for run, stale in zip(runs, changes, strict=True)]

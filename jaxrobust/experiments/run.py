@@ -20,17 +20,18 @@ from jaxrobust.experiments.training import Trainer
 from jaxrobust.federated.lanes import Lanes, device_mesh
 
 
-def run_experiment(config: RunConfig, out: Path | None) -> None:
+def run_experiment(config: RunConfig, out: Path | None, *, retrain_stale: bool = False) -> None:
     """Check, then train or resume, and sum up. Nothing is created until every check has passed."""
     config = resolve(config)
     identity = run_id(config)
-    journal = Journal(out or Path(storage.RUNS_FOLDER, identity), config, identity, keep_final_state=True)
-    is_unfinished = on_writer(journal.final_metrics) is None
-    on_writer(warn_of_edits, [(journal.folder, config)])
-    if is_unfinished:
+    folder = out or Path(storage.RUNS_FOLDER, identity)
+    journal = Journal(folder, config, identity, alone=True, retrain_stale=retrain_stale)
+    if on_writer(journal.final_metrics) is None:
         _train(config, journal)
     else:
         console.say("This run has already finished.")
+        on_writer(journal.tidy)
+        on_writer(warn_of_edits, [(folder, config)])
     metrics = on_writer(journal.final_metrics)
     assert metrics is not None
     console.say(console.summary(metrics))

@@ -1,6 +1,8 @@
 """The files of a run and of a sweep. A reader sees each one whole or not at all."""
 
+import contextlib
 import csv
+import glob
 import io
 import json
 import os
@@ -18,10 +20,17 @@ CONFIG_FILE = "config.json"
 METRICS_FILE = "metrics.csv"
 WEIGHTS_FILE = "weights.csv"
 RESULTS_FILE = "results.csv"
+SOURCES_FILE = "sources.json"
 RUNS_FOLDER = "runs"
 PARTIAL_SUFFIX = ".partial"
 
+NOT_SETTINGS = ("format_version", "run_id", "versions")
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Damaged(UserError):
+    """A stored file is not as it was written, as when a copy was cut short."""
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -29,13 +38,18 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     # A name of its own, since the shards of a sweep all write results.csv.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        while True:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            with contextlib.suppress(FileNotFoundError):  # Another writer took it for a killed one's.
+                partial.replace(path)
+                break
     finally:
         partial.unlink(missing_ok=True)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL_SUFFIX}"):
+        leftover.unlink(missing_ok=True)
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -62,13 +76,23 @@ def read_numbers(path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         return []
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            return [
-                {"round": int(row["round"])} | {column: _as_number(cell) for column, cell in row.items()}
-                for row in csv.DictReader(file)
-            ]
+        return [
+            {"round": int(row["round"])} | {column: _as_number(cell) for column, cell in row.items()}
+            for row in csv.DictReader(_whole_lines(path))
+        ]
+    except Damaged:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError, csv.Error) as error:
-        raise UserError(f"{path} is damaged ({error!r}); delete its folder and run it again") from None
+        raise Damaged(f"{path} is damaged ({error!r})") from None
+
+
+def _whole_lines(path: Path) -> list[str]:
+    """A cut can leave a shorter number that still parses, but it takes the last line's end with it."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    lines = text.rstrip("\n").split("\n")
+    if not text.endswith("\n") or len(lines) < 2:
+        raise Damaged(f"{path} is damaged (it is cut short)")
+    return lines
 
 
 def _as_number(cell: str) -> int | float:
@@ -82,13 +106,18 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 def read_config(folder: Path) -> dict[str, Any]:
     """A run's config.json, refused unless this release knows its format. Later settings get their defaults."""
-    path = folder / CONFIG_FILE
+    return read_config_json(folder / CONFIG_FILE)
+
+
+def read_config_json(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore it or use another folder") from None
+        raise Damaged(
+            f"{path} is damaged (not valid JSON: {error}); restore it or use another folder"
+        ) from None
     if not isinstance(config, dict) or not {"format_version", "run_id", "rounds"} <= config.keys():
-        raise UserError(f"{path} was not written by jaxrobust; use another folder")
+        raise Damaged(f"{path} was not written by jaxrobust; use another folder")
     if config["format_version"] != FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {config['format_version']}, and this release reads "
@@ -102,10 +131,16 @@ def versions_in(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in versions.items()} if isinstance(versions, dict) else {}
 
 
-def final_metrics(folder: Path) -> dict[str, Any] | None:
-    """The last row of a finished run's metrics, or None while the run is unfinished."""
-    rows = read_numbers(folder / METRICS_FILE)
-    return rows[-1] if rows and rows[-1]["round"] == read_config(folder)["rounds"] else None
+def read_metrics(folder: Path, rounds: int) -> list[dict[str, Any]]:
+    """The metrics so far of a run of so many rounds, unless one of its tables is damaged."""
+    rows, weights = read_numbers(folder / METRICS_FILE), folder / WEIGHTS_FILE
+    if rows and (missing := {"train_loss", "test_accuracy"} - rows[0].keys()):
+        raise Damaged(f"{folder / METRICS_FILE} is damaged (its rows lack {', '.join(sorted(missing))})")
+    if weights.exists():
+        weighed = len(_whole_lines(weights)) - 1
+        if rows and weighed < rows[-1]["round"] == rounds:
+            raise Damaged(f"{weights} is damaged (it is cut short)")
+    return rows
 
 
 def run_folders(folder: Path) -> list[Path]:

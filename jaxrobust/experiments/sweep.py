@@ -1,25 +1,26 @@
 """A grid of runs in one folder: train what is missing, and keep results.csv up to date."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from jaxrobust.experiments import storage
+from jaxrobust.experiments import provenance, staleness, storage
 from jaxrobust.experiments.config import SETTINGS
 from jaxrobust.experiments.console import describe, progress_bar, say
 from jaxrobust.experiments.devices import announce_devices
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import explain
 from jaxrobust.experiments.hosts import on_writer
-from jaxrobust.experiments.journal import FolderInUse, Journal, locked
+from jaxrobust.experiments.journal import Journal
+from jaxrobust.experiments.locks import FolderInUse, locked
 from jaxrobust.experiments.plan import Group, Plan, Run
-from jaxrobust.experiments.provenance import warn_of_edits
+from jaxrobust.experiments.results import StoredRun, read_run, with_staleness
 from jaxrobust.experiments.simulation import Simulation
 from jaxrobust.experiments.training import Trainer
 
 
-def find_unfinished(plan: Plan, out: Path | None) -> set[str]:
+def find_unfinished(plan: Plan, out: Path | None, retrain_stale: bool) -> set[str]:
     """The ids of the runs left to do. Refuses a folder in which a sweep would overwrite something."""
     if out is None:
         return {run.id for run in plan.runs}
@@ -29,9 +30,9 @@ def find_unfinished(plan: Plan, out: Path | None) -> set[str]:
         raise UserError(f"{out} holds a single run's {storage.CONFIG_FILE}; choose another --out")
     if (out / storage.RESULTS_FILE).exists() and not storage.run_folders(out):
         raise UserError(f"{out} holds a {storage.RESULTS_FILE} that is not a sweep's; choose another --out")
-    journals = [_journal(run, out) for run in plan.runs]
+    journals = [_journal(run, out, retrain_stale) for run in plan.runs]
     unfinished = {journal.run_id for journal in journals if journal.final_metrics() is None}
-    warn_of_edits((journal.folder, journal.config) for journal in journals)
+    provenance.warn_of_edits((one.folder, one.config) for one in journals if one.run_id not in unfinished)
     return unfinished
 
 
@@ -54,21 +55,30 @@ def announce(plan: Plan, unfinished: set[str]) -> None:
 class Sweep:
     """A plan and the folder that it fills."""
 
-    def __init__(self, plan: Plan, out: Path, unfinished: set[str]) -> None:
-        self._plan, self._out, self._unfinished = plan, out, unfinished
+    def __init__(self, plan: Plan, out: Path, unfinished: set[str], retrain_stale: bool) -> None:
+        self._plan, self._out, self._unfinished = plan, out, set(unfinished)
+        self._journal = functools.partial(_journal, out=out, retrain_stale=retrain_stale)
         self._failures = list(plan.broken)
-        self._results: dict[Path, dict[str, Any]] = {}
+        self._finished: dict[tuple[Path, int], StoredRun] = {}
 
     def train(self) -> None:
         """Train every unfinished run. One that fails is reported at the end and stops no other."""
         rounds = sum(run.config.rounds for run in self._plan.runs if run.id in self._unfinished)
         if rounds:
             announce_devices()
+        on_writer(self._prepare_folder)
         with progress_bar(rounds) as on_rounds:
+            shared = []
             for group in _groups_left(self._plan, self._unfinished):
                 trainer = Trainer(group.lanes, on_rounds)
                 for batch in group.batches:
-                    self._train_batch(trainer, batch)
+                    self._train_batch(trainer, batch, on_rounds)
+                    shared += [(trainer, batch)] if self._left_of(batch) else []
+            for trainer, batch in shared:
+                # No lock is held while waiting, or two sweeps could wait for each other.
+                while left := self._left_of(batch):
+                    self._wait_for(left[0])
+                    self._train_batch(trainer, batch, on_rounds)
         on_writer(self._write_results)
         if self._failures:
             labels: dict[str, list[str]] = {}
@@ -80,12 +90,46 @@ class Sweep:
                 f"and the same command tries these again:{reasons}"
             )
 
-    def _train_batch(self, trainer: Trainer, batch: Sequence[Run]) -> None:
+    def _prepare_folder(self) -> None:
+        sources = {
+            name: one for run in self._plan.runs for name, one in provenance.sources(run.config).items()
+        }
+        if sources:
+            self._out.mkdir(parents=True, exist_ok=True)
+            with locked(self._out, wait=True):
+                staleness.record(self._out, sources)
+        for run in self._plan.runs:
+            self._journal(run).tidy()
+
+    def _left_of(self, batch: Sequence[Run]) -> list[Run]:
+        return [run for run in batch if run.id in self._unfinished]
+
+    def _wait_for(self, run: Run) -> None:
+        """Until the process that holds the run has finished it or has died."""
+
+        def wait() -> None:
+            with locked(self._journal(run).folder, wait=True):
+                pass
+
+        say(f"Waiting for another process, which has {run.label or run.id}.")
+        try:
+            on_writer(wait)
+        except FolderInUse as error:
+            self._failures.append((run.label, str(error)))
+            self._unfinished.remove(run.id)
+
+    def _train_batch(self, trainer: Trainer, batch: Sequence[Run], on_rounds: Callable[[int], None]) -> None:
+        """Train the batch's unfinished runs. Those that another process holds stay unfinished."""
         with contextlib.ExitStack() as held:
-            claims = {
-                lane: self._claim(run, held) for lane, run in enumerate(batch) if run.id in self._unfinished
-            }
-            journals = {lane: journal for lane, journal in claims.items() if journal}
+            journals = {}
+            for run in self._left_of(batch):
+                with contextlib.suppress(FolderInUse):
+                    journal = self._journal(run)
+                    if on_writer(journal.claim, held):
+                        journals[batch.index(run)] = journal
+                    else:
+                        on_rounds(run.config.rounds)
+                    self._unfinished.remove(run.id)
             if not journals:
                 return
             try:
@@ -102,31 +146,34 @@ class Sweep:
             if metrics := on_writer(journal.final_metrics):
                 say(f"{batch[lane].label}  {describe(metrics)}")
 
-    def _claim(self, run: Run, held: contextlib.ExitStack) -> Journal | None:
-        journal = _journal(run, self._out)
-        try:
-            return journal if on_writer(journal.claim, held) else None
-        except FolderInUse as error:
-            self._failures.append((run.label, str(error)))
-            return None
-
     def _write_results(self) -> None:
         """One row for each finished run in the folder, other shards' and earlier grids' included."""
         if not self._out.exists():
             return
         with locked(self._out, wait=True):
-            for folder in set(storage.run_folders(self._out)) - self._results.keys():
-                if metrics := storage.final_metrics(folder):
-                    config = storage.read_config(folder)
-                    self._results[folder] = {key: config.get(key) for key in ("run_id", *SETTINGS)} | metrics
             place = {identity: index for index, identity in enumerate(self._plan.order)}
-            order = sorted(self._results, key=lambda folder: (place.get(folder.name, len(place)), folder))
-            if order:
-                storage.write_csv(self._out / storage.RESULTS_FILE, map(self._results.__getitem__, order))
+            folders = sorted(storage.run_folders(self._out), key=lambda one: place.get(one.name, len(place)))
+            runs = with_staleness([run for run in map(self._if_finished, folders) if run])
+            any_stale = any(run.stale for run in runs)
+            rows = [
+                {key: run.config.get(key) for key in ("run_id", *SETTINGS)}
+                | run.metrics[-1]
+                | ({"stale": "; ".join(f"{name} has changed" for name in run.stale)} if any_stale else {})
+                for run in runs
+            ]
+            if rows:
+                storage.write_csv(self._out / storage.RESULTS_FILE, rows)
+
+    def _if_finished(self, folder: Path) -> StoredRun | None:
+        """A finished run is read once, unless it is trained again, which replaces its config."""
+        key = (folder, (folder / storage.CONFIG_FILE).stat().st_mtime_ns)
+        run = self._finished.get(key) or read_run(folder)
+        return self._finished.setdefault(key, run) if run.has_ended else None
 
 
-def _journal(run: Run, out: Path) -> Journal:
-    return Journal(out / storage.RUNS_FOLDER / run.id, run.config, run.id, keep_final_state=False)
+def _journal(run: Run, out: Path, retrain_stale: bool) -> Journal:
+    folder = out / storage.RUNS_FOLDER / run.id
+    return Journal(folder, run.config, run.id, alone=False, retrain_stale=retrain_stale)
 
 
 def _groups_left(plan: Plan, unfinished: set[str]) -> list[Group]:

@@ -47,6 +47,11 @@ def format_stage(name: str, arguments: Mapping[str, Any]) -> str:
     return ":".join([name, *(f"{key}={format_value(arguments[key])}" for key in sorted(arguments))])
 
 
+def without_f(chain: str, f: int | None) -> str:
+    """A chain without the `f` that the run filled in, so that it has one name at any number of attackers."""
+    return re.sub(rf":f={f}(?=[:,]|$)", "", chain)
+
+
 def format_value(value: Any) -> str:
     if isinstance(value, tuple):
         return LIST_SEPARATOR.join(map(format_value, value))

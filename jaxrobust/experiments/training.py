@@ -59,7 +59,8 @@ class Trainer:
         assert config.eval_every is not None
         next_save = 0.0
         while done < config.rounds:
-            rounds = min(config.eval_every, config.rounds - done)
+            # A run that was given more rounds may start between two evaluations.
+            rounds = min(config.eval_every - done % config.eval_every, config.rounds - done)
             state, logs, seconds = self._train_for(rounds, cells, state, examples, len(runs))
             done += rounds
             models = self._lanes.unstack((state.params, state.model_state))

@@ -104,6 +104,17 @@ def test_validation_chooses_the_round_and_the_rate(tmp_path):
     assert found[f"{ACCURACY} at the best learning rate"].rows == [["mean", "60.0 (lr=0.1, 2 of 3 rates)"]]
 
 
+def test_seeds_are_compared_at_the_same_rounds(tmp_path):
+    write_run(tmp_path, [0.1, 0.8, 0.3], seed=0)
+    file = write_run(tmp_path, [0.1, 0.6, 0.3], seed=1) / "metrics.csv"
+    file.write_text(re.sub(r"(?m)^10,.*\n", "", file.read_text()))
+    [[_, entry]] = tables_of(tmp_path)[f"{ACCURACY} at the best round"].rows
+    assert entry.startswith("70.0 ± 14.1 at 20")
+    np.testing.assert_allclose(
+        figures_of(tmp_path)["curves"].axes[0].lines[0].get_xydata(), [[20, 70], [30, 30]]
+    )
+
+
 def test_without_validation_data_nothing_is_chosen(tmp_path):
     for lr in (0.1, 1.0):
         write_run(tmp_path, val=math.nan, lr=lr)

@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.results import load_results
+from jaxrobust.experiments.report.panels import arrange
+from jaxrobust.experiments.report.tables import main_tables
+from jaxrobust.experiments.results import load_results, read_runs
 from tests.experiments.stored_runs import write_run
 
 
@@ -38,3 +40,28 @@ def test_a_wrong_folder_is_explained(tmp_path):
     (write_run(tmp_path) / "metrics.csv").write_text("round,train_loss\n30,1\n")
     with pytest.raises(UserError, match="lack test_accuracy"):
         load_results(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "weights.csv", "config.json"])
+def test_no_cut_of_a_stored_file_gives_a_number_or_stops_the_others(tmp_path, name):
+    write_run(tmp_path, 0.5, seed=0)
+    file = write_run(tmp_path, 0.75, seed=1) / name
+    whole = file.read_bytes()
+    for size in {*range(60), *range(len(whole) - 120, len(whole.rstrip()))}:
+        file.write_bytes(whole[:size])
+        sound, cut = sorted(read_runs(tmp_path), key=lambda run: run.folder == file.parent)
+        assert (sound.status, cut.has_ended) == ("finished", False)
+        assert str(file) in str(cut.damage) or (name == "metrics.csv" and whole[:size].endswith(b"\n"))
+
+
+def test_damaged_runs_are_named_and_the_others_reported(tmp_path):
+    write_run(tmp_path, 0.5, seed=0)
+    files = [write_run(tmp_path, seed=1) / "metrics.csv", write_run(tmp_path, seed=2) / "config.json"]
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-4])
+    [table] = main_tables(arrange(read_runs(tmp_path)))
+    assert table.rows == [["mean", "50.0 (1 damaged)"]]
+    assert all(any(f"{file} is damaged" in note for note in table.notes) for file in files)
+    with pytest.warns(UserWarning, match="is damaged"):
+        final = pd.DataFrame(load_results(tmp_path))
+    assert (sorted(final.status), final.test_accuracy.mean()) == (["damaged", "damaged", "finished"], 0.5)

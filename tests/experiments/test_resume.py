@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrobust.experiments import training
-from jaxrobust.experiments.journal import locked
+from jaxrobust.experiments.locks import locked
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, start, table  # noqa: F401
 
 RUN = f"run {SMALL} --rounds 8 --eval-every 2"

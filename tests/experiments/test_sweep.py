@@ -1,11 +1,14 @@
+import shutil
 import sys
+import threading
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments.journal import locked
+from jaxrobust.experiments import sweep
+from jaxrobust.experiments.locks import locked
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, table  # noqa: F401
 
 SWEEP = f"sweep grid.toml {SMALL} --rounds 6 --eval-every 3"
@@ -90,7 +93,7 @@ def test_failing_cells_stop_no_other(cli, monkeypatch):
     assert [row["rule"] for row in table("sweep/results.csv")] == ["trimmed_mean:f=2"]
 
 
-def test_a_run_that_another_process_holds_is_left_to_it(cli):
+def test_a_run_whose_lock_will_never_be_freed_is_listed(cli):
     write_grid(seed=[0, 1])
     cli(f"{SWEEP} --shard 0/2 --out sweep")
     (held,) = Path("sweep/runs").iterdir()
@@ -98,3 +101,47 @@ def test_a_run_that_another_process_holds_is_left_to_it(cli):
     with locked(held):
         assert "seed=0: another process" in cli(f"{SWEEP} --out sweep", status=1).err
     assert column("sweep/results.csv", "seed") == [1]
+
+
+@pytest.mark.parametrize("other_finishes", [True, False])
+def test_a_sweep_waits_for_a_run_that_another_holds_and_trains_it_if_that_dies(
+    cli, monkeypatch, other_finishes
+):
+    write_grid(seed=[0, 1])
+    cli(f"{SWEEP} --shard 0/2 --out sweep")
+    (held,) = Path("sweep/runs").iterdir()
+    (held / "metrics.csv").rename("kept.csv")
+    holding, waiting = threading.Event(), threading.Event()
+
+    def other():
+        with locked(held):
+            holding.set()
+            waiting.wait(60)
+            if other_finishes:
+                shutil.copy("kept.csv", held / "metrics.csv")
+
+    said = []
+    monkeypatch.setattr(sweep, "say", lambda text: (said.append(text), "Waiting" in text and waiting.set()))
+    threading.Thread(target=other).start()
+    holding.wait()
+    cli(f"{SWEEP} --out sweep")
+    assert waiting.is_set()
+    assert column("sweep/results.csv", "seed") == [0, 1]
+    assert any(text.startswith("seed=0  round 6") for text in said) != other_finishes
+
+
+def test_a_sweep_clears_what_a_kill_left_and_trains_a_damaged_run_again(cli):
+    write_grid(seed=[0, 1, 2])
+    cli(f"{SWEEP} --out sweep")
+    results, (whole, cut, unreadable) = table("sweep/results.csv"), Path("sweep/runs").iterdir()
+    for litter in ("sweep/.results.csv.0a.partial", whole / ".metrics.csv.0a.partial"):
+        Path(litter).touch()
+    (whole / "checkpoints/3.partial/state").mkdir(parents=True)
+    for file in (cut / "metrics.csv", unreadable / "config.json"):
+        file.write_bytes(file.read_bytes()[:-4])
+    damaged = (cut / "metrics.csv").read_bytes()
+    out = cli(f"{SWEEP} --out sweep").out
+    assert ("1 finished, 2 to do" in out, out.count("is damaged")) == (True, 2)
+    assert table("sweep/results.csv") == results
+    assert (cut / "replaced/1/metrics.csv").read_bytes() == damaged
+    assert not list(Path("sweep").rglob("*.partial"))

@@ -23,6 +23,7 @@ from jaxrobust.experiments.report.panels import (
     Panel,
     Settings,
     across,
+    common_rounds,
     determines,
 )
 from jaxrobust.experiments.report.tables import MISSING, TITLES
@@ -223,9 +224,9 @@ def _drawn(cell: Cell) -> list[StoredRun]:
 
 def _series(tables: Sequence[Sequence[dict[str, Any]]], column: str) -> tuple[list[int], np.ndarray]:
     """The rounds that every run has reached, and the column there in percent, a row for each run."""
-    reached = min(map(len, tables), default=0)
-    values = [[row.get(column, math.nan) for row in table[:reached]] for table in tables]
-    return [row["round"] for table in tables[:1] for row in table[:reached]], 100 * np.array(values)
+    rounds = common_rounds(tables)
+    by_round = ({row["round"]: row.get(column, math.nan) for row in table} for table in tables)
+    return rounds, 100 * np.array([[values[round_] for round_ in rounds] for values in by_round])
 
 
 def _attackers(run: StoredRun) -> int:

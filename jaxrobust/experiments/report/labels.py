@@ -37,11 +37,6 @@ def short_names(chains: Iterable[str]) -> dict[str, str]:
     return {text: ",".join(map(shorten, chain)) for text, chain in parsed.items()}
 
 
-def without_f(chain: str, f: int | None) -> str:
-    """A chain without the `f` that the run filled in, so that it has one name at any number of attackers."""
-    return re.sub(rf":f={f}(?=[:,]|$)", "", chain)
-
-
 def reading_order(value: Any) -> tuple[bool, list[Any]]:
     """A sort key: baselines first, and numbers within text by their value.
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxrobust.experiments.console import real_share
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.report.labels import describe, reading_order, short_names, without_f
-from jaxrobust.experiments.results import StoredRun
+from jaxrobust.experiments.report.labels import describe, reading_order, short_names
+from jaxrobust.experiments.results import StoredRun, faults
+from jaxrobust.experiments.syntax import without_f
 
 TEST, VALIDATION, BACKDOOR = "test_accuracy", "val_accuracy", "backdoor_accuracy"
 HEATMAP_AXES = ("byzantine", "split")
@@ -41,27 +42,37 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    """Runs that differ in their seed alone. Diverged runs count, and unfinished ones do not."""
+    """Runs that differ in their seed alone. Diverged runs count, and unfinished or damaged ones do not."""
 
     runs: Sequence[StoredRun] = ()
 
     @property
     def ended(self) -> list[StoredRun]:
-        return [run for run in self.runs if run.status != "unfinished"]
+        return [run for run in self.runs if run.has_ended]
 
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
 
-    def score(self, metric: str, evaluation: int = -1) -> Spread:
-        return Spread.of([run.metrics[evaluation].get(metric, math.nan) for run in self.ended])
+    def score(self, metric: str, round_: int | None = None) -> Spread:
+        """After this round, by default the last."""
+        rows = (
+            next(row for row in reversed(run.metrics) if round_ in (None, row["round"])) for run in self.ended
+        )
+        return Spread.of([row.get(metric, math.nan) for row in rows])
 
     def has(self, metric: str) -> bool:
         return math.isfinite(self.score(metric).mean)
 
-    def best_evaluation(self) -> int:
+    def best_round(self) -> int:
         """The first with the highest validation accuracy. The test set never picks a result."""
-        evaluations = range(min(len(run.metrics) for run in self.ended))
-        return max(evaluations, key=lambda evaluation: self.score(VALIDATION, evaluation).mean)
+        rounds = common_rounds([run.metrics for run in self.ended])
+        return max(rounds, key=lambda round_: self.score(VALIDATION, round_).mean)
+
+
+def common_rounds(tables: Sequence[Sequence[dict[str, Any]]]) -> list[int]:
+    """The rounds that every table has. A run that was given more rounds may have been evaluated at others."""
+    rounds = [{row["round"] for row in table} for table in tables]
+    return sorted(set.intersection(*rounds)) if rounds else []
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,7 @@ class Layout:
 
 def arrange(runs: Sequence[StoredRun]) -> Layout:
     """A setting that varies makes a panel of each value, unless the rule or the attack fixes it."""
+    notes, runs = faults(runs), [run for run in runs if run.config]
     rows = _settings(runs)
     full_names: list[tuple[str, str]] = []
     for stage in ("rule", "attack"):
@@ -119,12 +131,13 @@ def arrange(runs: Sequence[StoredRun]) -> Layout:
     shared = {key: rows[0][key] for key in keys if len({row[key] for row in rows}) == 1}
     axes = [key for key in keys if key not in shared]
     shares = {share for run in runs if (share := real_share(run.settings))}
-    notes = _version_notes(runs) + sorted(shares, key=reading_order)
+    notes += _version_notes(runs) + sorted(shares, key=reading_order)
     for stage in ("rule", "attack"):
         # For example, a backdoor's run defaults to FedAvg, and FLTrust's gets a root set.
         tied = [key for key in axes if key not in HEATMAP_AXES and determines(rows, stage, key)]
         axes = [key for key in axes if key not in tied]
         notes += _tie_notes(rows, stage, tied) if tied else []
+    rows = [row | {"rule": row["rule"] + mark} for row, mark in zip(rows, _stale_marks(runs), strict=True)]
     groups = grouped(zip(rows, runs, strict=True), lambda pair: {key: pair[0][key] for key in axes})
     return Layout([_panel(settings, pairs) for settings, pairs in groups], shared, full_names, notes)
 
@@ -161,6 +174,14 @@ def _settings(runs: Sequence[StoredRun]) -> list[Settings]:
         rules = {key: without_f(settings[key], f) for key in ("rule", "state_rule") if key in settings}
         rows.append(blank | settings | echoes | rules)
     return rows
+
+
+def _stale_marks(runs: Sequence[StoredRun]) -> list[str]:
+    """Stale runs get a rule's name of their own, so every table and plot marks them and none averages them in."""
+    ages = [tuple(sorted(run.stale.items())) for run in runs]
+    numbers = {age: number for number, age in enumerate(sorted(set(filter(None, ages))), 1)}
+    marks = {age: f" (stale {number})" if len(numbers) > 1 else " (stale)" for age, number in numbers.items()}
+    return [marks.get(age, "") for age in ages]
 
 
 def _version_notes(runs: Sequence[StoredRun]) -> list[str]:

@@ -63,6 +63,8 @@ def summary_records(layout: Layout) -> Iterator[dict[str, Any]]:
                 **{status: cell.count(status) for status in ("diverged", "unfinished")},
                 **{column: value if math.isfinite(value) else None for column, value in numbers.items()},
                 "format_version": FORMAT_VERSION,
+                "damaged": cell.count("damaged"),
+                "stale": sum(bool(run.stale) for run in cell.runs),
             }
 
 
@@ -91,9 +93,8 @@ def _best_round(panel: Panel, notes: Sequence[str]) -> Table:
         cell = panel.cell(rule, attack)
         if not cell.has(VALIDATION):
             return _entry(cell, VALIDATION, seeds)
-        best = cell.best_evaluation()
-        round_ = cell.ended[0].metrics[best]["round"]
-        return f"{_percent(cell.score(TEST, best))} at {round_}; final {_entry(cell, TEST, seeds)}"
+        round_ = cell.best_round()
+        return f"{_percent(cell.score(TEST, round_))} at {round_}; final {_entry(cell, TEST, seeds)}"
 
     title = titled(f"{TITLES[TEST]} at the best round", panel.settings)
     how = f"The round is chosen by mean validation accuracy; {_over(seeds)}."
@@ -129,13 +130,14 @@ def _grid(
 def _entry(cell: Cell, metric: str, usual_seeds: int, *remarks: str) -> str:
     """A cell's final score, with whatever sets it apart from a complete, converged cell."""
     if cell.runs and not cell.ended:
-        return "unfinished"
+        return "damaged" if cell.count("damaged") else "unfinished"
     if not cell.has(metric):
         return MISSING
     said = list(remarks)
     if len(cell.ended) < usual_seeds:
         said.append("1 seed" if len(cell.ended) == 1 else f"{len(cell.ended)} seeds")
-    said += [f"{cell.count(status)} {status}" for status in ("diverged", "unfinished") if cell.count(status)]
+    faults = ("diverged", "unfinished", "damaged")
+    said += [f"{cell.count(status)} {status}" for status in faults if cell.count(status)]
     return _percent(cell.score(metric)) + (f" ({', '.join(said)})" if said else "")
 
 
