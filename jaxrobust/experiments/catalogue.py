@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from flax import linen
+
 import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments import format_1
@@ -12,7 +14,7 @@ from jaxrobust.experiments.backdoors import OWN, TRIGGERS
 from jaxrobust.experiments.errors import UserError, suggest
 from jaxrobust.experiments.models import MODELS
 from jaxrobust.experiments.optimizers import OPTIMIZERS, SCHEDULES
-from jaxrobust.experiments.parameters import REQUIRED, Parameter, bind, parameters_of
+from jaxrobust.experiments.parameters import REQUIRED, Parameter, bind, parameters_of, signature
 from jaxrobust.experiments.splits import SPLITS
 from jaxrobust.experiments.syntax import Stage, choose, format_stage, same_word
 
@@ -95,6 +97,8 @@ def settable(kind: Kind, factory: Callable[..., Any], trigger: str | None = None
     hidden = kind.supplied
     if kind.takes_input and not inspect.isclass(factory):
         hidden += tuple(inspect.signature(factory).parameters)[:1]
+    if kind is MODEL and is_nnx(factory):
+        hidden += ("rngs", "input_shape")
     parameters = parameters_of(factory, hidden)
     if kind is ATTACK and accepts(factory, "poison"):
         options = [OWN, *TRIGGERS] if _has_own_poison(factory) else list(TRIGGERS)
@@ -120,7 +124,15 @@ def _has_own_poison(factory: Callable[..., Any]) -> bool:
 
 
 def accepts(factory: Callable[..., Any], keyword: str) -> bool:
-    return keyword in inspect.signature(factory).parameters
+    return keyword in signature(factory).parameters
+
+
+def is_nnx(model: Callable[..., Any]) -> bool:
+    """Such a model is built with its random streams, where a linen module gets them when it is called."""
+    rngs = signature(model).parameters.get("rngs")
+    if inspect.isclass(model):
+        return rngs is not None and not issubclass(model, linen.Module)
+    return rngs is not None and rngs.default is not None
 
 
 def _without_alias(kind: Kind, stage: Stage) -> Stage:

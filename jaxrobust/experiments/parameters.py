@@ -34,10 +34,17 @@ class Parameter(NamedTuple):
         return cls((Literal[word],), word)
 
 
+def signature(factory: Callable[..., Any]) -> inspect.Signature:
+    """For a class, that of `__init__` where a metaclass hides it, as nnx's does."""
+    if inspect.isclass(factory) and inspect.isfunction(type(factory).__call__):
+        return inspect.signature(functools.partial(factory.__init__, None))
+    return inspect.signature(factory)
+
+
 def parameters_of(factory: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Parameter]:
     """The keywords of `factory` that text can set. Arrays and functions, for one, it cannot."""
     found = {}
-    for name, parameter in inspect.signature(factory).parameters.items():
+    for name, parameter in signature(factory).parameters.items():
         if name not in hidden and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             kinds = _kinds(_annotation(factory, parameter), parameter.default)
             plain = parameter.default is REQUIRED or isinstance(

@@ -124,10 +124,10 @@ class Simulation:
 
     def _program(self, mesh: Mesh | None) -> program.Program:
         config = self.config
-        module = stages.build_model(config.model, self.dataset.classes)
+        network = stages.build_network(config.model, self.dataset.classes, self.dataset.train.x.shape[1:])
         is_sampled = config.clients_per_round != config.clients
         return program.Program(
-            network=program.Network(module),
+            network=network,
             sampler=federated.Sampler(
                 batch_size=config.batch_size,
                 local_steps=config.local_steps if config.algorithm == "fedavg" else None,
@@ -140,7 +140,7 @@ class Simulation:
             knowledge=config.knowledge,
             schedule=stages.build_schedule(config.schedule, config.rounds),
             data=(config.dataset, config.data_dir, config.validation_fraction),
-            chunk_size=client_chunk(module, fedavg=config.algorithm == "fedavg"),
+            chunk_size=client_chunk(network.module, fedavg=config.algorithm == "fedavg"),
             mesh=mesh,
         )
 

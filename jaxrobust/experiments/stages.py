@@ -15,6 +15,7 @@ from jaxrobust.experiments.backdoors import OWN, TRIGGERS, Backdoor, declared
 from jaxrobust.experiments.catalogue import Choice, accepts, look_up
 from jaxrobust.experiments.datasets import Dataset
 from jaxrobust.experiments.optimizers import check_optimizer, check_schedule
+from jaxrobust.experiments.program import Network
 from jaxrobust.experiments.resolution import NONE
 from jaxrobust.experiments.syntax import parse_chain, parse_stage
 
@@ -87,10 +88,21 @@ def _schedule(text: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def build_model(text: str, classes: int) -> Any:
+def build_network(text: str, classes: int, input_shape: tuple[int, ...]) -> Network:
     choice = look_up(catalogue.MODEL, parse_stage(text))
-    supplied = {"classes": classes} if accepts(choice.factory, "classes") else {}
-    return choice.factory(**choice.arguments, **supplied)
+    supplied: dict[str, Any] = {"classes": classes} if accepts(choice.factory, "classes") else {}
+    if catalogue.is_nnx(choice.factory):
+        from jaxrobust.experiments.nnx_network import NNXNetwork
+
+        supplied |= {"input_shape": input_shape} if accepts(choice.factory, "input_shape") else {}
+        return NNXNetwork(functools.partial(choice.factory, **choice.arguments, **supplied))
+    module = choice.factory(**choice.arguments, **supplied)
+    if not (hasattr(module, "init") and hasattr(module, "apply")):
+        raise TypeError(
+            f"{choice.name} gives neither a linen module nor an nnx one that the run can seed; "
+            "an nnx model has to take rngs, as in __init__(self, classes, input_shape, *, rngs)"
+        )
+    return Network(module)
 
 
 def _instance(choice: Choice) -> Any:
