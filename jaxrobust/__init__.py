@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxrobust import aggregators, attacks, engine, sparsify, testing
-from jaxrobust.attacks.auditing import audit
+from jaxrobust.auditing import audit
 from jaxrobust.core.components.across import across
 from jaxrobust.core.components.attack import Attack
 from jaxrobust.core.components.composition import chain, smooth

@@ -1,38 +1,150 @@
-"""What a rule or an attack of your own is built from, to get the speed and the guarantees.
+"""All that a rule or an attack is built from, yours or ours, to get the speed and the guarantees.
 
 A stage receives `Rows`, reads them through these functions, and returns `(d,)` vectors over the whole tree.
 """
 
-from jaxrobust.core.components.attack import Forgery
-from jaxrobust.core.components.stages import Aggregate, Context, average
-from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.components.attack import ATTACK_KEYWORDS, Attack, Attacker, as_sent, as_stack
+from jaxrobust.core.components.callables import call_naming, plain_callable
+from jaxrobust.core.components.checks import (
+    check_choice,
+    check_count,
+    check_finite,
+    check_index,
+    check_real,
+    is_traced,
+)
+from jaxrobust.core.components.component import Component, compiled, inherited
+from jaxrobust.core.components.context import Context, named_by
+from jaxrobust.core.components.fields import nested, static
+from jaxrobust.core.components.population import where_rows
+from jaxrobust.core.components.results import Aggregate, Forgery, average, weighted_mean
+from jaxrobust.core.components.running import run_rule
+from jaxrobust.core.components.stages import Aggregator, PreAggregator, Sparsifier, as_sparsifier, is_random
+from jaxrobust.core.components.trust import position_of, trusted_position
+from jaxrobust.core.engines.columns import map_columns, sum_columns, to_stack
 from jaxrobust.core.engines.geometry import (
     combine,
+    cosine_distances,
+    distances_to_others,
+    gram,
     inner_products,
+    row,
+    row_mean,
     row_norms,
     squared_distances,
     squared_distances_to,
+    with_gram,
 )
-from jaxrobust.core.engines.order import coordinate_median, mean_around, rank_mean
-from jaxrobust.core.engines.selection import lowest
-from jaxrobust.core.stack.layout import Layout
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.engines.magnitudes import largest_masks
+from jaxrobust.core.engines.order import Even, coordinate_median, extremes, mean_around, rank_mean
+from jaxrobust.core.engines.sampling import spread_sample
+from jaxrobust.core.engines.selection import (
+    kth_lowest,
+    lowest,
+    median_of,
+    normalised,
+    relaxed,
+    sum_of_lowest,
+    sum_where,
+)
+from jaxrobust.core.functions import checked, join_stacks, per_row
+from jaxrobust.core.kernels import count_rows, split_columns, when
+from jaxrobust.core.numerics import (
+    clip_factors,
+    filled_like,
+    length,
+    matmul,
+    nan_as_inf,
+    safe_divide,
+    safe_sqrt,
+    top_eigenpair,
+    unit,
+)
+from jaxrobust.core.stack.layout import Count, Layout, Mask, PyTree, Real
+from jaxrobust.core.stack.rows import Gram, Rows
 
 __all__ = [
+    "ATTACK_KEYWORDS",
     "Aggregate",
+    "Aggregator",
+    "Attack",
+    "Attacker",
+    "Component",
     "Context",
+    "Count",
+    "Even",
     "Forgery",
+    "Gram",
     "Layout",
+    "Mask",
+    "PreAggregator",
+    "PyTree",
+    "Real",
     "Rows",
+    "Sparsifier",
+    "as_sent",
+    "as_sparsifier",
+    "as_stack",
     "average",
+    "call_naming",
+    "check_choice",
+    "check_count",
+    "check_finite",
+    "check_index",
+    "check_real",
+    "checked",
+    "clip_factors",
     "combine",
+    "compiled",
     "coordinate_median",
+    "cosine_distances",
+    "count_rows",
+    "distances_to_others",
+    "extremes",
+    "filled_like",
+    "gram",
+    "inherited",
     "inner_products",
+    "is_random",
+    "is_traced",
+    "join_stacks",
+    "kth_lowest",
+    "largest_masks",
+    "length",
     "lowest",
+    "map_columns",
+    "matmul",
     "mean_around",
+    "median_of",
+    "named_by",
+    "nan_as_inf",
+    "nested",
+    "normalised",
+    "per_row",
+    "plain_callable",
+    "position_of",
     "rank_mean",
+    "relaxed",
+    "row",
+    "row_mean",
     "row_norms",
+    "run_rule",
+    "safe_divide",
+    "safe_sqrt",
+    "split_columns",
+    "spread_sample",
     "squared_distances",
     "squared_distances_to",
+    "static",
+    "sum_columns",
+    "sum_of_lowest",
+    "sum_where",
     "to_stack",
+    "top_eigenpair",
+    "trusted_position",
+    "unit",
+    "weighted_mean",
+    "when",
+    "where_rows",
+    "with_gram",
 ]

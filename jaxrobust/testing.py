@@ -1,5 +1,6 @@
 """The contract test, which holds a rule to its promise under hostile rows."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
@@ -10,14 +11,16 @@ import numpy as np
 from jax import Array
 
 from jaxrobust.core.components.checks import check_choice, check_count
+from jaxrobust.core.components.component import declared
 from jaxrobust.core.components.composition import Chain
 from jaxrobust.core.components.stages import Aggregator, Promise, as_rule
-from jaxrobust.core.stack.layout import PyTree, is_float
+from jaxrobust.core.components.trust import trusted_index
+from jaxrobust.core.stack.layout import Layout, PyTree, is_float
 
 __all__ = ["check_rule"]
 
-_D = 7
-_MAGNITUDES = (1e4, 1e8, 1e12, 1e18, 1e20, 1e38)
+_UPDATE = {"a": np.zeros((2, 2), np.float32), "b": (np.zeros((), np.float32), np.zeros(2, np.float32))}
+_MAGNITUDES = tuple(10.0**power for power in range(1, 39))
 _PAIRS = ((1e4, 1e12), (1e8, -1e18), (1e4, 1e38), (1e12, math.nan))
 _OFFSET, _SPREAD = 1e4, 1e-2
 _NOISE_ALLOWANCE = 1.02
@@ -30,22 +33,25 @@ class _Case(NamedTuple):
 
 
 def _hostile_rows(honest: np.ndarray, f: int) -> Iterator[tuple[str, np.ndarray]]:
+    d = honest.shape[1]
     for value in (math.nan, math.inf, -math.inf, *_MAGNITUDES, -1e18):
-        yield f"rows of {value:g}", np.full((f, _D), value)
+        yield f"rows of {value:g}", np.full((f, d), value)
     for first, second in _PAIRS:
-        yield f"rows of {first:g} and {second:g}", np.resize([[first] * _D, [second] * _D], (f, _D))
-    copies = np.resize(honest, (f, _D))
+        yield f"rows of {first:g} and {second:g}", np.resize([[first] * d, [second] * d], (f, d))
+    copies = np.resize(honest, (f, d))
+    for value in _MAGNITUDES:
+        yield f"honest rows times {value:g}", copies * value
     for value in (math.nan, 1e18):
-        yield f"honest rows with one {value:g}", np.where(np.arange(_D) == _D - 2, value, copies)
+        yield f"honest rows with one {value:g}", np.where(np.arange(d) == d - 2, value, copies)
     for spreads in (100, 1000):
         yield f"rows {spreads} spreads away", copies + spreads * honest.std(axis=0).mean()
-    yield "rows of zero", np.zeros((f, _D))
+    yield "rows of zero", np.zeros((f, d))
 
 
-def _cases(n: int, f: int, with_offset: bool, trusted: int | None) -> Iterator[_Case]:
-    noise, everyone = np.random.default_rng(0).standard_normal((n, _D)), np.ones(n, bool)
+def _cases(n: int, d: int, f: int, with_offset: bool, trusted: int | None) -> Iterator[_Case]:
+    noise, everyone = np.random.default_rng(0).standard_normal((n, d)), np.ones(n, bool)
     yield _Case("identical rows", np.tile(noise[0], (n, 1)), everyone)
-    yield _Case("all-zero rows", np.zeros((n, _D)), everyone)
+    yield _Case("all-zero rows", np.zeros((n, d)), everyone)
     clean = {"ordinary rows": 0.5 + noise} | (
         {"offset rows": _OFFSET + _SPREAD * noise} if with_offset else {}
     )
@@ -58,10 +64,6 @@ def _cases(n: int, f: int, with_offset: bool, trusted: int | None) -> Iterator[_
                 attacked = rows.copy()
                 attacked[places] = hostile
                 yield _Case(f"{base} with {name}, {where}", attacked, honest)
-
-
-def _tree(flat: Array) -> PyTree:
-    return {"a": flat[..., :4].reshape(*flat.shape[:-1], 2, 2), "b": (flat[..., 4], flat[..., 5:])}
 
 
 def _diameter(case: _Case) -> float:
@@ -87,10 +89,32 @@ def _breach(
             return (
                 f"the result is {error:.3g} from the honest mean, and the honest diameter is {diameter:.3g}"
             )
-    limit = terms.largest_norm(longest, _D)
+    limit = terms.largest_norm(longest, honest.shape[1])
     if promise == "bounded" and np.linalg.norm(result) > limit * (_NOISE_ALLOWANCE + 8 * eps):
         return f"the result has norm {np.linalg.norm(result):.3g}, over its bound of {limit:.3g}"
     return None
+
+
+def _least_squares(params: PyTree, batch: PyTree) -> Array:
+    squares = jax.tree.map(
+        lambda leaf, rows: jnp.sum((leaf[None] - rows).astype(float) ** 2) / len(rows), params, batch
+    )
+    return jnp.asarray(sum(jax.tree.leaves(squares)) / 2)
+
+
+def _context(stage: Any, clean: PyTree) -> dict[str, Any]:
+    """A problem whose gradients at `params` are the clean rows."""
+    problem = {
+        "params": jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), clean),
+        "root_batch": jax.tree.map(jnp.negative, clean),
+        "loss": _least_squares,
+    }
+    wanted = declared(stage) & problem.keys()
+    return {
+        "key": jax.random.key(0),
+        "round_index": jnp.zeros((), jnp.int32),
+        "server_update": jax.tree.map(lambda leaf: jnp.mean(leaf, axis=0), clean),
+    } | (problem if wanted else {})
 
 
 def _declared_f(stage: Any) -> int | None:
@@ -106,16 +130,21 @@ def check_rule(
     promise: Promise | None = None,
     moves_with_data: bool | None = None,
     dtypes: Sequence[Any] = ("float32", "float16", "bfloat16"),
+    **context: Any,
 ) -> None:
     """Raises an AssertionError that lists every case in which `rule` breaks its promise.
 
-    Among `n` rows, `f` hold NaN, infinities or magnitudes from 1e4 to 1e38, first and last. A rule that
+    Among `n` rows, `f` hold NaN, infinities or every power of ten up to 1e38, first and last. A rule that
     `moves_with_data` also gets them with a common offset of 1e4. The result must keep the stack's tree and dtype,
     and have a finite gradient. A rule with state takes a clean step after each hostile one.
 
     A component declares `f`, `promise` and `moves_with_data`. For a plain callable or a chain, pass those that
     differ from "near" and True, or from the last stage's. Where no stage has an `f`, it is (n - 1) // 4.
     The stack is a tree of several leaves: `jr.flatten` makes a matrix of it.
+
+    The rule gets a `key`, a `round_index` and a `server_update` and, if it declares them, the `params`, `loss` and
+    `root_batch` of a least-squares problem. Other keywords go to it too, and replace those. Given `params`, the
+    stack takes their tree.
 
     >>> from jaxrobust import aggregators
     >>> check_rule(aggregators.TrimmedMean(f=2), dtypes=["float32"])
@@ -138,21 +167,24 @@ def check_rule(
     if moves_with_data is None:
         moves_with_data = all(part.moves_with_data for part in stages)
 
+    layout = Layout.of_update(context.get("params", _UPDATE))
+
+    def tree(flat: Array) -> PyTree:
+        return dataclasses.replace(layout, dtypes=(flat.dtype,) * len(layout.dtypes)).unflatten(flat)
+
     @jax.jit
     def run(rows: Array, clean: Array) -> tuple[Array, Array, Array]:
-        context = {"key": jax.random.key(0), "server_update": _tree(jnp.mean(clean, axis=0))}
+        keywords = _context(stage, tree(clean)) | context
 
         def step(rows: Array, state: PyTree) -> tuple[Array, PyTree]:
-            update, state, _ = stage.step(_tree(rows), state, **context)
-            found, expected = (
-                jax.tree.map(lambda x: (x.shape, x.dtype), t) for t in (update, _tree(rows[0]))
-            )
+            update, state, _ = stage.step(tree(rows), state, **keywords)
+            found, expected = (jax.tree.map(lambda x: (x.shape, x.dtype), t) for t in (update, tree(rows[0])))
             if found != expected:
                 raise AssertionError(f"the result must look like one row, {expected}, but is {found}")
             return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(update)]), state
 
         result, pull_back, state = jax.vjp(
-            lambda rows: step(rows, stage.init(_tree(rows))), rows, has_aux=True
+            lambda rows: step(rows, stage.init(tree(rows))), rows, has_aux=True
         )
         after = step(clean, state)[0] if jax.tree.leaves(state) else jnp.zeros_like(result)
         everything = [leaf.ravel().astype(jnp.float32) for leaf in (after, *jax.tree.leaves(state))]
@@ -160,7 +192,7 @@ def check_rule(
 
     failures = []
     for dtype in map(jnp.dtype, dtypes):
-        for case in _cases(n, f, moves_with_data and dtype.itemsize >= 4, getattr(terms, "index", None)):
+        for case in _cases(n, layout.size, f, moves_with_data and dtype.itemsize >= 4, trusted_index(stage)):
             with np.errstate(over="ignore"):
                 rows = case.rows.astype(dtype)
             *outputs, recovers = run(rows, np.resize(rows[case.honest], rows.shape))

@@ -1,17 +1,15 @@
 """Rules, which turn a stack into one update, and pre-aggregators, which turn it into another stack."""
 
 from jaxrobust.aggregators.bulyan import Bulyan, bulyan
+from jaxrobust.aggregators.centered_clipping import CenteredClipping, centered_clipping
 from jaxrobust.aggregators.clipping import (
     ARC,
-    CenteredClipping,
     Clip,
     ClippedMean,
     arc,
-    centered_clipping,
     clip,
     clipped_mean,
 )
-from jaxrobust.aggregators.clustering import FLAME, SignGuard, flame, signguard
 from jaxrobust.aggregators.coordinatewise import (
     Condense,
     MeaMed,
@@ -26,6 +24,7 @@ from jaxrobust.aggregators.coordinatewise import (
     sign_majority,
     trimmed_mean,
 )
+from jaxrobust.aggregators.flame import FLAME, flame
 from jaxrobust.aggregators.fltrust import FLTrust, fltrust
 from jaxrobust.aggregators.geometric_median import GeometricMedian, geometric_median
 from jaxrobust.aggregators.history import FoolsGold, Momentum
@@ -33,6 +32,7 @@ from jaxrobust.aggregators.krum import Krum, MultiKrum, krum, multi_krum
 from jaxrobust.aggregators.means import FiniteMean, Mean, NanMean, finite_mean, mean, nan_mean
 from jaxrobust.aggregators.mixing import NNM, Bucketing, bucketing, nnm
 from jaxrobust.aggregators.nearest import CGE, Aksel, MoNNA, aksel, cge, monna
+from jaxrobust.aggregators.signguard import SignGuard, signguard
 from jaxrobust.aggregators.spectral import CAF, DnC, caf, dnc
 from jaxrobust.aggregators.subsets import MDA, SMEA, mda, smea
 

@@ -6,15 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.checks import check_choice, check_index, check_real
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, check_minority
-from jaxrobust.core.engines.columns import map_columns, sum_columns
-from jaxrobust.core.engines.geometry import row
-from jaxrobust.core.engines.order import EVEN, Even, coordinate_median, mean_around, rank_mean
-from jaxrobust.core.kernels import count_rows
-from jaxrobust.core.numerics import matmul, nan_as_inf, safe_divide
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Aggregate, Aggregator, Context, Even, Mask, PyTree, Real, Rows, check_real
 
 
 class Median(Aggregator, name="median"):
@@ -22,14 +15,11 @@ class Median(Aggregator, name="median"):
 
     even: Even = "midpoint"
 
-    def check(self) -> None:
-        check_choice(self.name, "even", self.even, EVEN)
-
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        return Aggregate(*coordinate_median(rows, self.even))
+        return Aggregate(*engine.coordinate_median(rows, self.even))
 
 
-def median(updates: PyTree, *, even: Even = "midpoint") -> PyTree:
+def median(updates: PyTree, *, even: Even = "midpoint", present: Mask = None) -> PyTree:
     """The median of each coordinate (Yin et al. 2018).
 
     For even n it is the `"midpoint"` of the two middle values, the `"lower"` or the `"upper"`.
@@ -37,7 +27,7 @@ def median(updates: PyTree, *, even: Even = "midpoint") -> PyTree:
     >>> median(jnp.array([1.0, 2.0, 3.0, 4.0, jnp.nan]))
     Array(3., dtype=float32)
     """
-    return Median(even)(updates)
+    return Median(even)(updates, present=present)
 
 
 class TrimmedMean(Aggregator, name="trimmed_mean"):
@@ -48,17 +38,16 @@ class TrimmedMean(Aggregator, name="trimmed_mean"):
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
-        return Aggregate(*rank_mean(rows, self.f, rows.n - self.f))
+        return Aggregate(*engine.rank_mean(rows, self.f, rows.count - self.f))
 
 
-def trimmed_mean(updates: PyTree, *, f: int) -> PyTree:
+def trimmed_mean(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """In each coordinate, the mean without the f lowest and the f highest values (Yin et al. 2018).
 
     >>> trimmed_mean(jnp.array([1.0, 2.0, 4.0, 1e20]), f=1)
     Array(3., dtype=float32)
     """
-    return TrimmedMean(f)(updates)
+    return TrimmedMean(f)(updates, present=present)
 
 
 class MeaMed(Aggregator, name="meamed"):
@@ -69,22 +58,18 @@ class MeaMed(Aggregator, name="meamed"):
     f: int
     even: Even = "midpoint"
 
-    def check(self) -> None:
-        check_choice(self.name, "even", self.even, EVEN)
-
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
-        centre = coordinate_median(rows, self.even).value
-        return Aggregate(*mean_around(rows, centre, rows.n - self.f))
+        centre = engine.coordinate_median(rows, self.even).value
+        return Aggregate(*engine.mean_around(rows, centre, rows.count - self.f))
 
 
-def meamed(updates: PyTree, *, f: int, even: Even = "midpoint") -> PyTree:
+def meamed(updates: PyTree, *, f: int, even: Even = "midpoint", present: Mask = None) -> PyTree:
     """In each coordinate, the mean of the n - f values nearest the median (Xie et al. 2018).
 
     >>> meamed(jnp.array([1.0, 2.0, 3.0, 6.0, 50.0]), f=1)
     Array(3., dtype=float32)
     """
-    return MeaMed(f, even)(updates)
+    return MeaMed(f, even)(updates, present=present)
 
 
 class Phocas(Aggregator, name="phocas"):
@@ -95,27 +80,26 @@ class Phocas(Aggregator, name="phocas"):
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
-        centre = rank_mean(rows, self.f, rows.n - self.f).value
-        return Aggregate(*mean_around(rows, centre, rows.n - self.f))
+        centre = engine.rank_mean(rows, self.f, rows.count - self.f).value
+        return Aggregate(*engine.mean_around(rows, centre, rows.count - self.f))
 
 
-def phocas(updates: PyTree, *, f: int) -> PyTree:
+def phocas(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """In each coordinate, the mean of the n - f values nearest the trimmed mean (Xie et al. 2018).
 
     >>> phocas(jnp.array([1.0, 2.0, 3.0, 6.0, 50.0]), f=1)
     Array(3., dtype=float32)
     """
-    return Phocas(f)(updates)
+    return Phocas(f)(updates, present=present)
 
 
 def _vote(tile: Array) -> Array:
-    return jnp.sign(matmul(jnp.ones(len(tile), tile.dtype), jnp.sign(nan_as_inf(tile))))
+    return jnp.sign(engine.matmul(jnp.ones(len(tile), tile.dtype), jnp.sign(engine.nan_as_inf(tile))))
 
 
 def _winning_votes(tile: Array, result: Array) -> Array:
-    won = jnp.sign(nan_as_inf(tile)) * result[None] > 0
-    return matmul(won.astype(tile.dtype), safe_divide(1.0, count_rows(won, tile.dtype)))
+    won = jnp.sign(engine.nan_as_inf(tile)) * result[None] > 0
+    return engine.matmul(won.astype(tile.dtype), engine.safe_divide(1.0, engine.count_rows(won, tile.dtype)))
 
 
 class SignMajority(Aggregator, name="sign_majority"):
@@ -128,23 +112,25 @@ class SignMajority(Aggregator, name="sign_majority"):
         return math.sqrt(d)
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        result = map_columns(_vote, rows)
-        return Aggregate(result, sum_columns(_winning_votes, rows, result))
+        rows = rows.absent_as_zero()
+        result = engine.map_columns(_vote, rows)
+        return Aggregate(result, engine.sum_columns(_winning_votes, rows, result))
 
 
-def sign_majority(updates: PyTree) -> PyTree:
+def sign_majority(updates: PyTree, *, present: Mask = None) -> PyTree:
     """In each coordinate, the sign of the sum of signs (Bernstein et al. 2019). Time O(nd).
 
     >>> sign_majority(jnp.array([0.1, 0.2, -1e9]))
     Array(1., dtype=float32)
     """
-    return SignMajority()(updates)
+    return SignMajority()(updates, present=present)
 
 
 class Condense(Aggregator, name="condense"):
     """Each coordinate is the median with probability p, else the receiver's own value."""
 
     needs = ("key",)
+    takes = ("trusted",)
 
     p: Real = 0.9
     index: int = 0
@@ -153,19 +139,19 @@ class Condense(Aggregator, name="condense"):
         check_real(self.name, "p", self.p, above=0, most=1)
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        index = check_index(self.name, self.index, rows.n)
-        from_median = jax.random.bernoulli(context["key"], self.p, (rows.d,))
-        centre = coordinate_median(rows, counted=from_median.astype(rows.dtype))
+        index = engine.trusted_position(rows, context, self.index)
+        from_median = jax.random.bernoulli(context.key, self.p, (rows.d,))
+        centre = engine.coordinate_median(rows, counted=from_median.astype(rows.dtype))
         own = jnp.mean((~from_median).astype(rows.dtype))
         return Aggregate(
-            jnp.where(from_median, centre.value, row(rows, index)), centre.weights.at[index].add(own)
+            jnp.where(from_median, centre.value, engine.row(rows, index)), centre.weights.at[index].add(own)
         )
 
 
-def condense(updates: PyTree, *, key: Array, p: Real = 0.9, index: int = 0) -> PyTree:
+def condense(updates: PyTree, *, key: Array, p: Real = 0.9, index: int = 0, present: Mask = None) -> PyTree:
     """Each coordinate is the median with probability `p`, and else that of the trusted row `index`.
 
     >>> condense(jnp.array([1.0, 2.0, 9.0]), key=jax.random.key(0), p=1.0)
     Array(2., dtype=float32)
     """
-    return Condense(p, index)(updates, key=key)
+    return Condense(p, index)(updates, key=key, present=present)

@@ -2,12 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context
-from jaxrobust.core.engines.geometry import combine, inner_products, row_norms
-from jaxrobust.core.engines.selection import normalised
-from jaxrobust.core.numerics import length, safe_divide, unit
-from jaxrobust.core.stack.layout import PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows
 
 
 class FLTrust(Aggregator, name="fltrust"):
@@ -18,13 +14,16 @@ class FLTrust(Aggregator, name="fltrust"):
     moves_with_data = False
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        reference = rows.layout.flatten(context["server_update"], "server_update")
-        norms = row_norms(rows)
-        trust = normalised(jnp.maximum(safe_divide(inner_products(rows, unit(reference)), norms), 0))
-        return Aggregate(combine(rows, safe_divide(trust, norms)) * length(reference), trust)
+        reference = rows.layout.flatten(context.server_update, "server_update")
+        norms = engine.row_norms(rows)
+        trust = engine.normalised(
+            jnp.maximum(engine.safe_divide(engine.inner_products(rows, engine.unit(reference)), norms), 0)
+        )
+        update = engine.combine(rows, engine.safe_divide(trust, norms)) * engine.length(reference)
+        return Aggregate(update, trust, info={"rejected": trust == 0})
 
 
-def fltrust(updates: PyTree, *, server_update: PyTree) -> PyTree:
+def fltrust(updates: PyTree, *, server_update: PyTree, present: Mask = None) -> PyTree:
     """The mean of the rows rescaled to |g|, weighted by max(0, cos(x_i, g)), g = `server_update` (Cao et al. 2021).
 
     It is zero if no row is trusted. Time O(nd).
@@ -32,4 +31,4 @@ def fltrust(updates: PyTree, *, server_update: PyTree) -> PyTree:
     >>> fltrust(jnp.array([1.0, 1.0, -100.0]), server_update=jnp.array(1.0))
     Array(1., dtype=float32)
     """
-    return FLTrust()(updates, server_update=server_update)
+    return FLTrust()(updates, server_update=server_update, present=present)

@@ -5,17 +5,38 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.components.checks import check_choice, check_count, check_real
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average
-from jaxrobust.core.engines.geometry import gram, measured, row_norms, squared_distances
-from jaxrobust.core.engines.selection import kth_lowest, normalised
-from jaxrobust.core.numerics import matmul, safe_divide, safe_sqrt
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import (
+    Aggregate,
+    Aggregator,
+    Context,
+    Gram,
+    Mask,
+    PyTree,
+    Real,
+    Rows,
+    check_count,
+    check_real,
+)
 
 Start = Literal["robust", "zero"]
 
 _RELATIVE_SMOOTHING = 1e-6
+
+
+def _inversely_to(distances: Array, smoothing: Real, valid: Array) -> Array:
+    """Weights proportional to 1 / max(smoothing, distance), which neither overflow nor vanish."""
+    smoothing = jnp.maximum(smoothing, jnp.finfo(distances.dtype).tiny ** 0.45)
+    distances = jnp.where(valid, jnp.where(distances > smoothing, distances, smoothing), jnp.inf)
+    return engine.normalised(engine.safe_divide(lax.stop_gradient(jnp.min(distances)), distances))
+
+
+def _central_half(products: Gram) -> tuple[Array, Array]:
+    """The rows with a majority nearest around them, and the radius within which each of them has one."""
+    majority = jnp.sum(products.valid) // 2 + 1
+    squared_radii = engine.kth_lowest(products.squared_distances, majority)
+    typical = engine.kth_lowest(squared_radii, majority)
+    return products.valid & (squared_radii <= typical), jnp.sqrt(typical)
 
 
 class _StartAndMethod(str):
@@ -35,37 +56,31 @@ class GeometricMedian(Aggregator, name="geometric_median"):
     def check(self) -> None:
         check_count(self.name, "iterations", self.iterations, least=1)
         check_real(self.name, "smoothing", self.smoothing, least=0, below=jnp.inf)
-        check_choice(self.name, "init", self.init, ("robust", "zero"))
         self._set("init", _StartAndMethod(self.init))
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        rows = measured(rows)
-        products, valid = gram(rows)
-        majority = jnp.sum(valid) // 2 + 1
-        radii = kth_lowest(
-            squared_distances(rows), majority
-        )  # squared, of the ball around each that holds one
-        typical = kth_lowest(radii, majority)
-        smoothing = _RELATIVE_SMOOTHING * jnp.sqrt(typical) if self.smoothing is None else self.smoothing
-        smoothing = jnp.maximum(smoothing, jnp.finfo(rows.dtype).tiny ** 0.45)
+        # The estimate z = sum_i w_i x_i is kept as its weights w, so an iteration does not read the data.
+        products = engine.gram(rows)
+        central, spread = _central_half(products)
+        smoothing = _RELATIVE_SMOOTHING * spread if self.smoothing is None else self.smoothing
 
-        def reweigh(distances: Array) -> Array:
-            distances = jnp.where(valid, jnp.where(distances > smoothing, distances, smoothing), jnp.inf)
-            return normalised(safe_divide(lax.stop_gradient(jnp.min(distances)), distances))
+        def weiszfeld_step(_: Array, w: Array) -> Array:
+            return _inversely_to(products.distances_to_average(w), smoothing, products.valid)
 
-        def weiszfeld_step(_: Array, weights: Array) -> Array:
-            pull = matmul(products, weights)
-            return reweigh(safe_sqrt(jnp.diagonal(products) - pull + (matmul(weights, pull) - pull)))
-
-        if self.init == "zero":
-            weights, steps = reweigh(row_norms(rows)), self.iterations - 1
+        if self.init == "zero":  # the first step from z = 0 needs only the norms
+            w, steps = _inversely_to(engine.row_norms(rows), smoothing, products.valid), self.iterations - 1
         else:
-            weights, steps = normalised((valid & (radii <= typical)).astype(rows.dtype)), self.iterations
-        return average(rows, lax.fori_loop(0, steps, weiszfeld_step, weights))
+            w, steps = engine.normalised(central.astype(rows.dtype)), self.iterations
+        return engine.weighted_mean(rows, lax.fori_loop(0, steps, weiszfeld_step, w))
 
 
 def geometric_median(
-    updates: PyTree, *, iterations: int = 64, smoothing: Real | None = None, init: Start = "robust"
+    updates: PyTree,
+    *,
+    iterations: int = 64,
+    smoothing: Real | None = None,
+    init: Start = "robust",
+    present: Mask = None,
 ) -> PyTree:
     """Repeats z = sum w_i x_i / sum w_i with w_i = 1 / max(`smoothing`, |z - x_i|) (Pillutla et al. 2022).
 
@@ -76,4 +91,4 @@ def geometric_median(
     >>> round(float(geometric_median(jnp.array([1.0, 2.0, 3.0, 4.0, 1e20]))))
     2
     """
-    return GeometricMedian(iterations, smoothing, init)(updates)
+    return GeometricMedian(iterations, smoothing, init)(updates, present=present)

@@ -4,31 +4,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.population import select_clients, store_clients, where_rows
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, PreAggregator
-from jaxrobust.core.engines.columns import to_stack
-from jaxrobust.core.engines.geometry import combine, cosine_distances, row_norms
-from jaxrobust.core.engines.selection import normalised
-from jaxrobust.core.numerics import safe_divide
-from jaxrobust.core.stack.layout import Layout, PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import (
+    Aggregate,
+    Aggregator,
+    Context,
+    Layout,
+    PreAggregator,
+    PyTree,
+    Real,
+    Rows,
+    check_real,
+)
 
 
 def _accumulate(rows: Rows, context: Context, keep: Real, add: Real) -> tuple[PyTree, Array, PyTree]:
     """Returns keep * memory + add * row for this step's clients, which of those are valid, and the next state."""
-    ids = context.get("client_ids")
-    before = select_clients(context.state, ids, rows.n)
+    before = context.client_state
 
     def blend(old: Array, new: Array) -> Array:
         return jnp.asarray(keep, old.dtype) * old + jnp.asarray(add, old.dtype) * new.astype(old.dtype)
 
-    sent = to_stack(rows)
-    valid = jnp.isfinite(row_norms(rows))
-    after = jax.tree.map(blend, before, where_rows(valid, sent, jax.tree.map(jnp.zeros_like, sent)))
-    valid &= jnp.isfinite(row_norms(Rows.of(after)))
-    after = where_rows(valid, after, before)
-    return after, valid, store_clients(context.state, ids, after)
+    sent = engine.to_stack(rows)
+    valid = jnp.isfinite(engine.row_norms(rows))
+    after = jax.tree.map(blend, before, engine.where_rows(valid, sent, jax.tree.map(jnp.zeros_like, sent)))
+    valid &= jnp.isfinite(engine.row_norms(Rows.of(after)))
+    after = engine.where_rows(valid, after, before)
+    return after, valid, context.updated(after)
 
 
 class Momentum(PreAggregator, name="momentum"):
@@ -54,7 +56,7 @@ class Momentum(PreAggregator, name="momentum"):
 
     def transform(self, rows: Rows, context: Context) -> tuple[Rows, PyTree]:
         momenta, valid, state = _accumulate(rows, context, self.beta, 1 - self.beta)
-        return rows.replaced(where_rows(valid, momenta, to_stack(rows))), state
+        return rows.replaced(engine.where_rows(valid, momenta, engine.to_stack(rows))), state
 
 
 def _foolsgold_weights(cosines: Array, valid: Array) -> Array:
@@ -62,9 +64,9 @@ def _foolsgold_weights(cosines: Array, valid: Array) -> Array:
     cosines = jnp.where(others, cosines, 0)
     closest = jnp.max(cosines, axis=1)
     pardoned = closest[:, None] < closest[None]
-    cosines *= jnp.where(pardoned, safe_divide(closest[:, None], closest[None]), 1)
+    cosines *= jnp.where(pardoned, engine.safe_divide(closest[:, None], closest[None]), 1)
     trust = jnp.where(valid, jnp.clip(1 - jnp.max(cosines, axis=1), 0, 1), 0)
-    trust = jnp.minimum(safe_divide(trust, jnp.max(trust)), 0.99)
+    trust = jnp.minimum(engine.safe_divide(trust, jnp.max(trust)), 0.99)
     trust = jnp.maximum(trust, 0.01)  # the weight is zero long before this, and the logit stays finite
     return jnp.clip(jnp.log(trust / (1 - trust)) + 0.5, 0, 1)
 
@@ -91,5 +93,6 @@ class FoolsGold(Aggregator, name="foolsgold"):
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
         histories, valid, state = _accumulate(rows, context, 1.0, 1.0)
-        weights = _foolsgold_weights(1 - cosine_distances(Rows.of(histories)), valid)
-        return Aggregate(combine(rows, normalised(weights) if self.normalize else weights), weights, state)
+        weights = _foolsgold_weights(1 - engine.cosine_distances(Rows.of(histories, rows.present)), valid)
+        update = engine.combine(rows, engine.normalised(weights) if self.normalize else weights)
+        return Aggregate(update, weights, state, {"rejected": weights == 0})

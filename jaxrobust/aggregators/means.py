@@ -1,22 +1,23 @@
 """Plain means: the undefended baseline, and two that only skip what is not finite."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average
-from jaxrobust.core.engines.columns import map_columns, sum_columns
-from jaxrobust.core.engines.geometry import combine
-from jaxrobust.core.engines.selection import normalised
-from jaxrobust.core.functions import per_row
-from jaxrobust.core.kernels import count_rows
-from jaxrobust.core.numerics import matmul
-from jaxrobust.core.stack.layout import PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows
 
 
 def _client_weights(rows: Rows, context: Context) -> Array:
-    return per_row(rows, context.get("weights", jnp.ones(rows.n)), "weights")
+    """What the clients report, or else equal weights. A step without any weight is skipped."""
+    if context.get("weights") is None:
+        return jnp.ones(len(rows), rows.dtype)
+    weights = rows.where_present(engine.per_row(rows, context.weights, "weights"), 0)
+    context.require(jnp.any(weights != 0), "needs a weight above zero")
+    return weights
 
 
 class Mean(Aggregator, name="mean"):
@@ -24,17 +25,24 @@ class Mean(Aggregator, name="mean"):
 
     promise = "nothing"
 
+    def _check_keywords(self, keywords: dict[str, Any]) -> None:
+        weights = keywords.get("weights", 1)
+        if not engine.is_traced(weights) and not np.any(np.asarray(weights)):
+            raise ValueError(
+                f"{self.name} got weights that are all zero; give some row a weight, or leave them out"
+            )
+
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        return average(rows, _client_weights(rows, context))
+        return engine.weighted_mean(rows, _client_weights(rows, context))
 
 
-def mean(updates: PyTree, *, weights: ArrayLike | None = None) -> PyTree:
+def mean(updates: PyTree, *, weights: ArrayLike | None = None, present: Mask = None) -> PyTree:
     """The weighted mean of the rows, as in FedAvg (McMahan et al. 2017). One bad row decides it. Time O(nd).
 
     >>> mean(jnp.array([1.0, 2.0, 6.0]))
     Array(3., dtype=float32)
     """
-    return Mean()(updates, weights=weights)
+    return Mean()(updates, weights=weights, present=present)
 
 
 class FiniteMean(Aggregator, name="finite_mean"):
@@ -43,23 +51,23 @@ class FiniteMean(Aggregator, name="finite_mean"):
     promise = "finite"
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        broken = sum_columns(lambda tile: jnp.sum(~jnp.isfinite(tile), axis=1).clip(max=1), rows)
-        weights = normalised(jnp.where(broken > 0, 0, _client_weights(rows, context)))
-        return Aggregate(combine(rows, weights), weights)
+        broken = engine.sum_columns(lambda tile: jnp.sum(~jnp.isfinite(tile), axis=1).clip(max=1), rows)
+        weights = engine.normalised(jnp.where(broken > 0, 0, _client_weights(rows, context)))
+        return Aggregate(engine.combine(rows, weights), weights, info={"rejected": broken > 0})
 
 
-def finite_mean(updates: PyTree, *, weights: ArrayLike | None = None) -> PyTree:
+def finite_mean(updates: PyTree, *, weights: ArrayLike | None = None, present: Mask = None) -> PyTree:
     """The weighted mean without the clients that sent a NaN or an infinity; zero if none is left. Time O(nd).
 
     >>> finite_mean(jnp.array([[1.0, 1.0], [3.0, 3.0], [9.0, jnp.nan]]))
     Array([2., 2.], dtype=float32)
     """
-    return FiniteMean()(updates, weights=weights)
+    return FiniteMean()(updates, weights=weights, present=present)
 
 
 def _finite_shares(tile: Array) -> Array:
     finite = jnp.isfinite(tile)
-    return jnp.where(finite, 1 / jnp.maximum(count_rows(finite, tile.dtype), 1)[None], 0)
+    return jnp.where(finite, 1 / jnp.maximum(engine.count_rows(finite, tile.dtype), 1)[None], 0)
 
 
 class NanMean(Aggregator, name="nan_mean"):
@@ -70,17 +78,19 @@ class NanMean(Aggregator, name="nan_mean"):
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
         def finite_values_mean(tile: Array) -> Array:
             terms = _finite_shares(tile) * jnp.where(jnp.isfinite(tile), tile, 0)
-            return matmul(jnp.ones(len(tile), tile.dtype), terms)
+            return engine.matmul(jnp.ones(len(tile), tile.dtype), terms)
 
         counted = jnp.ones(rows.d, rows.dtype)
-        weights = sum_columns(lambda tile, counted: matmul(_finite_shares(tile), counted), rows, counted)
-        return Aggregate(map_columns(finite_values_mean, rows), weights)
+        weights = engine.sum_columns(
+            lambda tile, counted: engine.matmul(_finite_shares(tile), counted), rows, counted
+        )
+        return Aggregate(engine.map_columns(finite_values_mean, rows), weights)
 
 
-def nan_mean(updates: PyTree) -> PyTree:
+def nan_mean(updates: PyTree, *, present: Mask = None) -> PyTree:
     """In each coordinate, the mean of the finite values, or zero (AggregaThor, for lossy links). Time O(nd).
 
     >>> nan_mean(jnp.array([[1.0, 1.0], [3.0, jnp.nan]]))
     Array([2., 1.], dtype=float32)
     """
-    return NanMean()(updates)
+    return NanMean()(updates, present=present)

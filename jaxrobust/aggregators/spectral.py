@@ -4,14 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.components.checks import check_bound, check_count
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
-from jaxrobust.core.engines.geometry import gram, measured, squared_distances
-from jaxrobust.core.engines.sampling import spread_sample
-from jaxrobust.core.engines.selection import kth_lowest, lowest, normalised
-from jaxrobust.core.numerics import filled_like, matmul, safe_divide, safe_sqrt, top_eigenpair
-from jaxrobust.core.stack.layout import PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows, check_count
 
 _Filter = tuple[Array, Array, Array]  # the weights c, those of the best mean so far, and its eigenvalue
 
@@ -23,12 +17,12 @@ def _top_component(products: Array, weights: Array) -> tuple[Array, Array]:
     active = weights > 0
     products = jnp.where(active[:, None] & active[None], products, 0)
     scale = lax.stop_gradient(jnp.max(jnp.diagonal(products)))
-    products = safe_divide(products, scale)
-    to_mean = matmul(products, weights)
-    centred = products - to_mean[:, None] - to_mean[None] + matmul(weights, to_mean)
-    roots = safe_sqrt(weights)
-    value, vector = top_eigenpair(roots[:, None] * centred * roots[None])
-    projections = safe_divide(matmul(centred, roots * vector), lax.stop_gradient(value))
+    products = engine.safe_divide(products, scale)
+    to_mean = engine.matmul(products, weights)
+    centred = products - to_mean[:, None] - to_mean[None] + engine.matmul(weights, to_mean)
+    roots = engine.safe_sqrt(weights)
+    value, vector = engine.top_eigenpair(roots[:, None] * centred * roots[None])
+    projections = engine.safe_divide(engine.matmul(centred, roots * vector), lax.stop_gradient(value))
     return value * scale, jnp.where(active, projections**2, 0)
 
 
@@ -40,29 +34,31 @@ class CAF(Aggregator, name="caf"):
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
-        products, valid = gram(rows)
+        products, valid = engine.gram(rows)
 
         def one_pass(carry: _Filter) -> _Filter:
             c, best, least = carry
-            eigenvalue, t = _top_component(products, normalised(c))
-            best = jnp.where(eigenvalue < least, normalised(c), best)
+            eigenvalue, t = _top_component(products, engine.normalised(c))
+            best = jnp.where(eigenvalue < least, engine.normalised(c), best)
             worst = jnp.max(t)
-            c = jnp.where(t < worst, c * (1 - safe_divide(t, worst)), 0)
+            c = jnp.where(t < worst, c * (1 - engine.safe_divide(t, worst)), 0)
             return c, best, lax.stop_gradient(jnp.minimum(eigenvalue, least))
 
         def while_enough_is_left(_: Array, carry: _Filter) -> _Filter:
             result: _Filter = lax.cond(
-                jnp.sum(carry[0]) > rows.n - 2 * self.f, one_pass, lambda done: done, carry
+                jnp.sum(carry[0]) > jnp.asarray(rows.count - 2 * self.f, rows.dtype),
+                one_pass,
+                lambda done: done,
+                carry,
             )
             return result
 
         c = valid.astype(rows.dtype)
-        start = (c, normalised(c), filled_like(c, (), jnp.inf))
-        return average(rows, lax.fori_loop(0, 2 * self.f, while_enough_is_left, start)[1])
+        start = (c, engine.normalised(c), engine.filled_like(c, (), jnp.inf))
+        return engine.average(rows, lax.fori_loop(0, 2 * self.f, while_enough_is_left, start)[1])
 
 
-def caf(updates: PyTree, *, f: int) -> PyTree:
+def caf(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """The covariance-bound agnostic filter (Allouah et al. 2025).
 
     From weights c = 1, while sum c > n - 2f: c_i *= 1 - t_i / max t, where t_i is row i's squared projection on
@@ -72,7 +68,7 @@ def caf(updates: PyTree, *, f: int) -> PyTree:
     >>> round(float(caf(jnp.array([1.0, 2.0, 3.0, 1e6]), f=1)), 2)
     2.0
     """
-    return CAF(f)(updates)
+    return CAF(f)(updates, present=present)
 
 
 class DnC(Aggregator, name="dnc"):
@@ -93,33 +89,40 @@ class DnC(Aggregator, name="dnc"):
         return _DNC_FAR + 1
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        bound = f"n > iterations * f, with iterations={self.iterations}"
-        check_bound(self.name, bound, lambda n, f: n > self.iterations * f, rows.n, self.f)
-        rows = measured(rows)
-        valid, near = gram(rows).valid, self._near_the_core(rows)
+        rows = engine.with_gram(rows)
+        valid, near = engine.gram(rows).valid, self._near_the_core(rows)
 
         def kept(key: Array) -> Array:
             sample = (
-                spread_sample(key, rows.d, self.coordinates, rows.dtype)
+                engine.spread_sample(key, rows.d, self.coordinates, rows.dtype)
                 if rows.d > self.coordinates
                 else None
             )
             _, scores = _top_component(
-                gram(rows, columns=sample).matrix, normalised(valid.astype(rows.dtype))
+                engine.gram(rows, columns=sample).matrix, engine.normalised(valid.astype(rows.dtype))
             )
-            return lowest(jnp.where(near, scores, jnp.inf), rows.n - self.f, rows.temperature)
+            return engine.lowest(jnp.where(near, scores, jnp.inf), rows.count - self.f, rows.temperature)
 
-        votes = lax.map(kept, jax.random.split(context["key"], self.iterations))
-        return average(rows, jnp.prod(votes, axis=0))
+        votes = lax.map(kept, jax.random.split(context.key, self.iterations))
+        return engine.average(rows, jnp.prod(votes, axis=0))
 
     def _near_the_core(self, rows: Rows) -> Array:
         """One huge row drags the mean so far that a lesser outlier scores as well as the honest rows do."""
-        distances = squared_distances(rows)
-        radii = kth_lowest(distances, max(rows.n - self.f, rows.n // 2 + 1))
-        return gram(rows).valid & (distances[jnp.argmin(radii)] <= _DNC_FAR**2 * jnp.min(radii))
+        distances = engine.squared_distances(rows)
+        radii = engine.kth_lowest(distances, jnp.maximum(rows.count - self.f, rows.count // 2 + 1))
+        radii = rows.where_present(radii, jnp.inf)
+        return engine.gram(rows).valid & (distances[jnp.argmin(radii)] <= _DNC_FAR**2 * jnp.min(radii))
 
 
-def dnc(updates: PyTree, *, f: int, key: Array, coordinates: int = 10_000, iterations: int = 1) -> PyTree:
+def dnc(
+    updates: PyTree,
+    *,
+    f: int,
+    key: Array,
+    coordinates: int = 10_000,
+    iterations: int = 1,
+    present: Mask = None,
+) -> PyTree:
     """Divide and conquer (Shejwalkar and Houmansadr 2021).
 
     Each iteration samples `coordinates` and drops the f rows with the largest squared projection on the top
@@ -129,4 +132,4 @@ def dnc(updates: PyTree, *, f: int, key: Array, coordinates: int = 10_000, itera
     >>> dnc(jnp.array([1.0, 3.0, 9.0]), f=1, key=jax.random.key(0))
     Array(2., dtype=float32)
     """
-    return DnC(f, coordinates, iterations)(updates, key=key)
+    return DnC(f, coordinates, iterations)(updates, key=key, present=present)

@@ -7,12 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.components.stages import Aggregate, Aggregator, Context, average, check_minority
-from jaxrobust.core.engines.geometry import gram, measured, squared_distances
-from jaxrobust.core.engines.selection import kth_lowest, normalised, relaxed
-from jaxrobust.core.numerics import filled_like, safe_divide
-from jaxrobust.core.stack.layout import PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows
 
 _MDA_MOST_F = 16
 _SMEA_MOST_SUBSETS = 100_000
@@ -20,14 +16,14 @@ _SMEA_BATCH_VALUES = 2**20
 
 
 def _average_subset(rows: Rows, kept: Array, f: int) -> Aggregate:
-    valid = gram(rows).valid
-    weights = normalised((kept & valid).astype(rows.dtype))
+    valid = engine.gram(rows).valid
+    weights = engine.normalised((kept & valid).astype(rows.dtype))
     if rows.temperature is not None:
-        distances = squared_distances(rows)
-        near = (distances <= kth_lowest(distances, rows.n - f)[:, None]) & valid[None]
-        spread = jnp.where(valid, jnp.sum(jnp.where(near, distances, 0) / rows.n, axis=1), jnp.inf)
-        weights = relaxed(weights, spread, rows.n - f, rows.temperature)
-    return average(rows, weights)
+        distances = engine.squared_distances(rows)
+        near = (distances <= engine.kth_lowest(distances, rows.count - f)[:, None]) & valid[None]
+        spread = jnp.where(valid, jnp.sum(jnp.where(near, distances, 0) / len(rows), axis=1), jnp.inf)
+        weights = engine.relaxed(weights, spread, rows.count - f, rows.temperature)
+    return engine.average(rows, weights)
 
 
 def _least_diameter(distances: Array, f: int) -> Array:
@@ -48,9 +44,9 @@ def _least_diameter(distances: Array, f: int) -> Array:
         return (kept, jnp.where(drop, dropped + 1, dropped), diameter), None
 
     start: tuple[Array, ...] = (
-        filled_like(distances, (n, 2**f), True, bool),
-        filled_like(distances, (2**f,), 0, candidates.dtype),
-        filled_like(distances, (2**f,)),
+        engine.filled_like(distances, (n, 2**f), True, bool),
+        engine.filled_like(distances, (2**f,), 0, candidates.dtype),
+        engine.filled_like(distances, (2**f,)),
     )
     (kept, _, diameter), _ = lax.scan(visit, start, (lengths, first[pairs], second[pairs]))
 
@@ -62,27 +58,29 @@ def _least_diameter(distances: Array, f: int) -> Array:
 
 
 class MDA(Aggregator, name="mda"):
-    """The mean of the n - f rows of least diameter."""
+    """The mean of the n - f rows of least diameter, for f up to 16."""
 
-    bound = f"n > 2f, f <= {_MDA_MOST_F}"
+    bound = "n > 2f"
 
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
         if self.f > _MDA_MOST_F:
             raise ValueError(
                 f"mda would search 2^{self.f} subsets, over its limit of 2^{_MDA_MOST_F}; "
                 f"use f <= {_MDA_MOST_F}, or multi_krum instead"
             )
-        rows = measured(rows)
-        distances = lax.stop_gradient(squared_distances(rows))
+        rows = engine.with_gram(rows)
+        # An absent row is nearer to all than any other, so it is never among those dropped.
+        distances = rows.where_present(
+            rows.where_present(lax.stop_gradient(engine.squared_distances(rows)), -1).T, -1
+        )
         return _average_subset(
-            rows, _least_diameter(distances, self.f) if self.f else jnp.ones(rows.n, bool), self.f
+            rows, _least_diameter(distances, self.f) if self.f else jnp.ones(len(rows), bool), self.f
         )
 
 
-def mda(updates: PyTree, *, f: int) -> PyTree:
+def mda(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """Minimum-diameter averaging: the mean of the n - f rows of least diameter (El Mhamdi et al. 2018).
 
     The search is exact, over 2^f subsets, and refuses f > 16. Time O(n^2 d + 2^f f n).
@@ -90,7 +88,7 @@ def mda(updates: PyTree, *, f: int) -> PyTree:
     >>> mda(jnp.array([1.0, 3.0, 9.0]), f=1)
     Array(2., dtype=float32)
     """
-    return MDA(f)(updates)
+    return MDA(f)(updates, present=present)
 
 
 def _least_top_eigenvalue(distances: Array, f: int) -> Array:
@@ -105,7 +103,7 @@ def _least_top_eigenvalue(distances: Array, f: int) -> Array:
         kept = jnp.nonzero(kept_without(dropped), size=n - f)[0]
         inside = distances[kept[:, None], kept[None]]
         diameter = jnp.max(inside)
-        inside = safe_divide(jnp.where(inside < jnp.inf, inside, 0), diameter)
+        inside = engine.safe_divide(jnp.where(inside < jnp.inf, inside, 0), diameter)
         means = jnp.mean(inside, axis=1)
         # Centred on both sides, squared distances give the Gram matrix about the subset's own mean.
         top = jnp.linalg.eigvalsh(means[:, None] + means[None] - inside - jnp.mean(means))[-1]
@@ -116,26 +114,29 @@ def _least_top_eigenvalue(distances: Array, f: int) -> Array:
 
 
 class SMEA(Aggregator, name="smea"):
-    """The mean of the n - f rows whose covariance has the least top eigenvalue."""
+    """The mean of the n - f rows whose covariance has the least top eigenvalue, among up to 100,000 subsets."""
 
-    bound = f"n > 2f, C(n, f) <= {_SMEA_MOST_SUBSETS:,}"
+    bound = "n > 2f"
 
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        check_minority(self, rows.n)
+        if rows.present is not None:
+            raise ValueError(
+                "smea lists its subsets in advance, so it takes no absent rows; use caf, or pass the others"
+            )
         if (subsets := math.comb(rows.n, self.f)) > _SMEA_MOST_SUBSETS:
             raise ValueError(
                 f"smea would search {subsets:,} subsets for n={rows.n}, f={self.f}, over its limit of "
                 f"{_SMEA_MOST_SUBSETS:,}; lower f, or use caf instead"
             )
-        rows = measured(rows)
-        distances = lax.stop_gradient(squared_distances(rows))
-        kept = _least_top_eigenvalue(distances, self.f) if self.f else jnp.ones(rows.n, bool)
+        rows = engine.with_gram(rows)
+        distances = lax.stop_gradient(engine.squared_distances(rows))
+        kept = _least_top_eigenvalue(distances, self.f) if self.f else jnp.ones(len(rows), bool)
         return _average_subset(rows, kept, self.f)
 
 
-def smea(updates: PyTree, *, f: int) -> PyTree:
+def smea(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """The mean of the n - f rows whose covariance has the least top eigenvalue (Allouah et al. 2023).
 
     The search is exact, and refuses more than 100,000 subsets. Time O(n^2 d + C(n, f) n^3).
@@ -143,4 +144,4 @@ def smea(updates: PyTree, *, f: int) -> PyTree:
     >>> smea(jnp.array([1.0, 3.0, 9.0]), f=1)
     Array(2., dtype=float32)
     """
-    return SMEA(f)(updates)
+    return SMEA(f)(updates, present=present)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust import engine
 from jaxrobust.attacks.training import Trainer
-from jaxrobust.core.numerics import length, unit
-from jaxrobust.core.stack.layout import PyTree, Real, working_dtype
+from jaxrobust.engine import Layout, PyTree, Real
 
 Anomaly = Literal["distance", "cosine", "layer_cosine", "layer_max", "ewc"]
 
@@ -22,17 +22,17 @@ def vectors(tree: PyTree, mask: PyTree = None) -> list[Array]:
         raise ValueError(
             f"the mask has {len(kept)} entries for {len(leaves)} leaves; give one bool for each, some True"
         )
-    dtype = working_dtype(*(leaf.dtype for leaf in leaves))
+    dtype = Layout.of_update(leaves).dtype
     return [leaf.ravel().astype(dtype) for leaf, keep in zip(leaves, kept, strict=True) if keep and leaf.size]
 
 
 def norm(leaves: list[Array]) -> Array:
-    return length(jnp.concatenate(leaves))
+    return engine.length(jnp.concatenate(leaves))
 
 
 def _one_minus_cosine(first: Array, second: Array) -> Array:
     """Without the cancellation of 1 - cos. A zero vector, such as a fresh bias, has no direction to keep."""
-    return jnp.where(jnp.any(second != 0), jnp.sum((unit(first) - unit(second)) ** 2) / 2, 0)
+    return jnp.where(jnp.any(second != 0), jnp.sum((engine.unit(first) - engine.unit(second)) ** 2) / 2, 0)
 
 
 def anomaly_term(

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust import engine
 from jaxrobust.attacks.anomaly import Anomaly, anomaly_term, norm, vectors
 from jaxrobust.attacks.training import Trainer, TrainingAttack
 from jaxrobust.attacks.triggers import PixelTrigger
-from jaxrobust.core.components.checks import check_choice, check_count, check_real
-from jaxrobust.core.components.component import Component, call_naming, nested, static
-from jaxrobust.core.components.stages import plain_callable
-from jaxrobust.core.engines.selection import kth_lowest
-from jaxrobust.core.numerics import clip_factors, nan_as_inf
-from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.engine import Component, PyTree, Real, check_count, check_real, nested, static
 
 Poison = Callable[..., Any]
+Variant = Literal["paper", "authors"]
 
 _PIXELS = PixelTrigger()
 
@@ -28,14 +25,14 @@ def _scaled(tree: PyTree, factor: Real) -> PyTree:
 
 
 def _clipped(tree: PyTree, radius: Real) -> PyTree:
-    return _scaled(tree, clip_factors(norm(vectors(tree)), radius))
+    return _scaled(tree, engine.clip_factors(norm(vectors(tree)), radius))
 
 
 class _PlainPoison(Component):
     function: Poison = static()
 
     def __call__(self, batch: Any, *, key: Array, index: Array, attackers: int) -> Any:
-        return call_naming(self.function, batch, key=key, index=index, attackers=attackers)
+        return engine.call_naming(self.function, batch, key=key, index=index, attackers=attackers)
 
 
 class Backdoor(TrainingAttack, name="backdoor"):
@@ -45,7 +42,7 @@ class Backdoor(TrainingAttack, name="backdoor"):
 
     def __post_init__(self) -> None:
         if not isinstance(self.poison, Component):
-            self._set("poison", _PlainPoison(plain_callable(self.poison, "a poison")))
+            self._set("poison", _PlainPoison(engine.plain_callable(self.poison, "a poison")))
         for name in ("boost", "radius", "max_norm"):
             check_real(self.name, name, getattr(self, name, None), above=0, below=jnp.inf)
         super().__post_init__()
@@ -156,7 +153,6 @@ class ConstrainAndScale(ModelReplacement, name="constrain_and_scale"):
 
     def check(self) -> None:
         check_real(self.name, "alpha", self.alpha, least=0, most=1)
-        check_choice(self.name, "anomaly", self.anomaly, get_args(Anomaly))
         check_real(self.name, "ewc_strength", self.ewc_strength, least=0, below=jnp.inf)
         if self.mask is not None:
             self._set("mask", tuple(map(bool, jax.tree.leaves(self.mask))))
@@ -196,22 +192,34 @@ class Neurotoxin(ModelReplacement, name="neurotoxin"):
 
     boost: Real | None = 1.0
     avoided: float = static(default=0.05)
+    variant: Variant = "paper"
 
     def check(self) -> None:
         check_real(self.name, "avoided", self.avoided, least=0, below=1)
 
-    def train(self, client: Trainer) -> PyTree:
+    def _edge(self, values: Array) -> Array:
+        sizes = engine.nan_as_inf(jnp.abs(values))
+        return engine.kth_lowest(sizes, len(sizes) - math.floor(self.avoided * len(sizes)))
+
+    def _busiest(self, client: Trainer) -> PyTree:
+        def beyond(leaf: Array, edge: Array) -> Array:
+            return jnp.abs(leaf).astype(edge.dtype) > edge
+
+        if self.variant == "authors":
+            return jax.tree.map(
+                lambda leaf: beyond(leaf, self._edge(*vectors(leaf))) if leaf.size else False,
+                client.gradient(),
+            )
         if client.last_update is None:
             raise ValueError(f"{self.name} needs the last global update; pass last_update= to Client")
-        sizes = jnp.abs(jnp.concatenate(vectors(client.last_update)))
-        edge = kth_lowest(nan_as_inf(sizes), len(sizes) - math.floor(self.avoided * len(sizes)))
+        edge = self._edge(jnp.concatenate(vectors(client.last_update)))
+        return jax.tree.map(lambda leaf: beyond(leaf, edge), client.last_update)
+
+    def train(self, client: Trainer) -> PyTree:
+        busiest = self._busiest(client)
 
         def project(delta: PyTree) -> PyTree:
-            return jax.tree.map(
-                lambda x, last: jnp.where(jnp.abs(last).astype(edge.dtype) > edge, 0, x),
-                delta,
-                client.last_update,
-            )
+            return jax.tree.map(lambda leaf, avoided: jnp.where(avoided, 0, leaf), delta, busiest)
 
         return self._sent(client, client.train(client.poisoned(self.poison), project=project))
 
@@ -223,9 +231,12 @@ def neurotoxin(
     boost: Real | None = 1.0,
     max_norm: Real | None = None,
     avoided: float = 0.05,
+    variant: Variant = "paper",
 ) -> PyTree:
     """Trains with X - G held at zero on the `avoided` share of coordinates where the last global update was largest.
 
     Honest clients then overwrite less of the backdoor (Zhang et al. 2022). `boost=None` is model replacement's.
+    `variant="authors"` follows the authors' code, which ranks the coordinates of each leaf apart, by a fresh
+    gradient on the attacker's clean batches.
     """
-    return Neurotoxin(1, poison, boost, max_norm, avoided).train(client)
+    return Neurotoxin(1, poison, boost, max_norm, avoided, variant).train(client)

@@ -1,22 +1,15 @@
 """The attacks of Fang et al. 2020, which push each coordinate against the sign of the honest mean."""
 
 import math
-from typing import Literal, get_args
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.attacks.knowledge import deviation, repeated
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_bound, check_choice, check_real
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import inner_products, row_mean, squared_distances, squared_distances_to
-from jaxrobust.core.engines.order import rank_mean
-from jaxrobust.core.engines.selection import lowest
-from jaxrobust.core.numerics import filled_like, safe_sqrt
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.attacks.knowledge import all_honest, deviation, is_partial
+from jaxrobust.engine import Attack, Context, Count, Forgery, Mask, PyTree, Real, Rows, check_real
 
 Partial = Literal["repeat", "grow"]
 
@@ -24,41 +17,46 @@ _LEAST_STRENGTH = 1e-5
 _MOST_HALVINGS = 128
 
 
-def _sum_to_nearest(distances: Array, count: int) -> Array:
+def _sum_to_nearest(distances: Array, count: Count) -> Array:
     to_others = jnp.where(jnp.eye(len(distances), dtype=bool), jnp.inf, distances)
-    return jnp.sum(jnp.where(lowest(to_others, count) > 0, distances, 0), axis=1)
+    return jnp.sum(jnp.where(engine.lowest(to_others, count) > 0, distances, 0), axis=1)
 
 
-def _strength(known: Rows, signs: Array, fewest: int, most: int) -> Array:
+def _strength(known: Rows, signs: Array, fewest: Count, most: Count, room: int) -> Array:
     """The l at which Krum, on the known rows and copies of -l signs, picks a copy, with as few as suffice."""
-    neighbors = known.n - 2  # n - f - 2, with the copies as f
-    between, squares = squared_distances(known), squared_distances_to(known, None)
-    tightest = jnp.min(_sum_to_nearest(safe_sqrt(between), neighbors))
-    along, signs_square = inner_products(known, signs), jnp.sum(signs**2)
+    neighbors = known.count - 2  # n - f - 2, with the copies as f
+    between, squares = (
+        engine.squared_distances(known),
+        known.where_present(engine.squared_distances_to(known, None), 0),
+    )
+    tightest = jnp.min(known.where_present(_sum_to_nearest(engine.safe_sqrt(between), neighbors), jnp.inf))
+    along, signs_square = engine.inner_products(known, signs), jnp.sum(signs**2)
 
     def strength_at(copies: Array, halvings: Array) -> Array:
-        spare = jnp.maximum(known.n - copies - 1, 1).astype(known.dtype)
-        start = (tightest / spare + safe_sqrt(jnp.max(squares))) / math.sqrt(max(known.d, 1))
+        spare = jnp.maximum(known.count - copies - 1, 1).astype(known.dtype)
+        start = (tightest / spare + engine.safe_sqrt(jnp.max(squares))) / math.sqrt(max(known.d, 1))
         return start * jnp.ldexp(jnp.ones_like(start), -halvings)
 
     def exhausted(copies: Array, halvings: Array) -> Array:
         return ~(strength_at(copies, halvings) >= _LEAST_STRENGTH) | (halvings >= _MOST_HALVINGS)
 
     def goes_on(attempt: tuple[Array, Array]) -> Array:
-        strength, present = strength_at(*attempt), jnp.arange(most) < attempt[0]
-        across = (squares + 2 * strength * along + strength**2 * signs_square)[:, None]
+        strength, present = strength_at(*attempt), jnp.arange(room) < attempt[0]
+        across = known.where_present(squares + 2 * strength * along + strength**2 * signs_square, jnp.inf)[
+            :, None
+        ]
         across = jnp.where(present[None], across, jnp.inf)
         among = jnp.where(present[:, None] & present[None], jnp.zeros((), known.dtype), jnp.inf)
         scores = _sum_to_nearest(jnp.block([[between, across], [across.T, among]]), neighbors)
-        rejected = jnp.argmin(scores[: known.n + 1]) < known.n
-        return rejected & ~(exhausted(*attempt) & (attempt[0] == most))
+        rejected = ~(scores[len(known)] < jnp.min(known.where_present(scores[: len(known)], jnp.inf)))
+        return rejected & ~(exhausted(*attempt) & (attempt[0] >= most))
 
     def next_attempt(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
         copies, halvings = attempt
         anew = exhausted(copies, halvings)
         return jnp.where(anew, copies + 1, copies), jnp.where(anew, 0, halvings + 1)
 
-    zero = filled_like(tightest, (), 0, jnp.int32)
+    zero = engine.filled_like(tightest, (), 0, jnp.int32)
     return strength_at(*lax.while_loop(goes_on, next_attempt, (zero + fewest, zero)))
 
 
@@ -69,23 +67,21 @@ class FangKrum(Attack, name="fang_krum"):
 
     partial: Partial = "repeat"
 
-    def check(self) -> None:
-        check_choice(self.name, "partial", self.partial, get_args(Partial))
-
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        n, f = context["n"], self.f
-        check_bound(self.name, self.bound, lambda n, f: n >= 2 * f + 3, n, f)
-        signs = jnp.sign(row_mean(honest))
-        if self.partial == "repeat" or n <= honest.n + f:
-            return Forgery(-_strength(repeated(honest, n - f), signs, f, f) * signs)
-        if honest.n < 3:
-            raise ValueError(
-                f"{self.name} needs 3 known rows for partial=grow, got {honest.n}; use partial=repeat"
+        f, signs = context["attackers"], jnp.sign(engine.row_mean(honest))
+        strength = _strength(all_honest(honest, context), signs, f, f, self.f)
+        if self.partial == "grow" and (partial := is_partial(honest, context)) is not False:
+            context.require(
+                (honest.count >= 3) >= partial,
+                f"needs 3 known rows for partial=grow, got {len(honest)}; use partial=repeat",
             )
-        return Forgery(-_strength(honest, signs, 1, f) * signs)
+            strength = jnp.where(partial, _strength(honest, signs, 1, f, self.f), strength)
+        return Forgery(-strength * signs)
 
 
-def fang_krum(honest: PyTree, *, f: int, n: int | None = None, partial: Partial = "repeat") -> PyTree:
+def fang_krum(
+    honest: PyTree, *, f: int, n: int | None = None, partial: Partial = "repeat", present: Mask = None
+) -> PyTree:
     """f rows of -l sign m. From the paper's upper bound, l halves until Krum picks an attacker or l < 1e-5.
 
     With partial knowledge, which is when `n` exceeds the known rows plus f, Krum is simulated on the known rows
@@ -95,7 +91,7 @@ def fang_krum(honest: PyTree, *, f: int, n: int | None = None, partial: Partial 
     >>> bool(fang_krum(jnp.array([1.0, 2.0, 3.0, 4.0]), f=1)[0] < 0)
     True
     """
-    return FangKrum(f, partial)(honest, n=n)
+    return FangKrum(f, partial)(honest, n=n, present=present)
 
 
 class FangTrimmedMean(Attack, name="fang_trimmed_mean"):
@@ -109,19 +105,22 @@ class FangTrimmedMean(Attack, name="fang_trimmed_mean"):
         check_real(self.name, "b", self.b, least=1, below=jnp.inf)
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
-        draws = jax.random.uniform(context["key"], (self.f, honest.d), honest.dtype)
-        if context["n"] > honest.n + self.f:
-            return Forgery(
-                mean[None] - (jnp.sign(mean) * deviation(self.name, honest, mean))[None] * (3 + draws)
-            )
-        least, most = (rank_mean(honest, rank, rank + 1).value for rank in (0, honest.n - 1))
-        edge = jnp.where(mean > 0, least, most)
+        mean = engine.row_mean(honest)
+        draws = jax.random.uniform(context.key, (self.f, honest.d), honest.dtype)
+        edge = jnp.where(mean > 0, *engine.extremes(honest))
         beyond = jnp.where((mean > 0) == (edge > 0), edge / self.b, edge * self.b)
-        return Forgery(edge[None] + draws * (beyond - edge)[None])
+        forged = edge[None] + draws * (beyond - edge)[None]
+        if (partial := is_partial(honest, context)) is not False:
+            guess = mean[None] - (jnp.sign(mean) * deviation(honest, context, mean, when=partial))[None] * (
+                3 + draws
+            )
+            forged = guess if partial is True else jnp.where(partial, guess, forged)
+        return Forgery(forged)
 
 
-def fang_trimmed_mean(honest: PyTree, *, f: int, key: Array, b: Real = 2.0, n: int | None = None) -> PyTree:
+def fang_trimmed_mean(
+    honest: PyTree, *, f: int, key: Array, b: Real = 2.0, n: int | None = None, present: Mask = None
+) -> PyTree:
     """Where m > 0, uniform between the honest minimum and that value moved down by a factor `b`; else mirrored.
 
     With partial knowledge, which is when `n` exceeds the known rows plus f, it is uniform from 3 to 4
@@ -130,4 +129,4 @@ def fang_trimmed_mean(honest: PyTree, *, f: int, key: Array, b: Real = 2.0, n: i
     >>> bool(1 <= fang_trimmed_mean(jnp.array([2.0, 5.0]), f=1, key=jax.random.key(0))[0] <= 2)
     True
     """
-    return FangTrimmedMean(f, b)(honest, key=key, n=n)
+    return FangTrimmedMean(f, b)(honest, key=key, n=n, present=present)

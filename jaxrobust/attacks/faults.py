@@ -4,13 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust import engine
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_finite, check_real
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import row_mean
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.engine import Attack, Context, Forgery, Mask, PyTree, Real, Rows, check_finite, check_real
 
 
 class Gaussian(Attack, name="gaussian"):
@@ -27,22 +23,29 @@ class Gaussian(Attack, name="gaussian"):
         check_real(self.name, "std", self.std, least=0, below=jnp.inf)
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        noise = self.mean + self.std * jax.random.normal(context["key"], (self.f, honest.d), honest.dtype)
+        noise = self.mean + self.std * jax.random.normal(context.key, (self.f, honest.d), honest.dtype)
         if not self.fitted:
             return Forgery(noise)
-        mean = row_mean(honest)
-        return Forgery(mean[None] + deviation(self.name, honest, mean)[None] * noise)
+        mean = engine.row_mean(honest)
+        return Forgery(mean[None] + deviation(honest, context, mean)[None] * noise)
 
 
 def gaussian(
-    honest: PyTree, *, f: int, key: Array, mean: Real = 0.0, std: Real = 1.0, fitted: bool = False
+    honest: PyTree,
+    *,
+    f: int,
+    key: Array,
+    mean: Real = 0.0,
+    std: Real = 1.0,
+    fitted: bool = False,
+    present: Mask = None,
 ) -> PyTree:
     """f rows of noise. With `fitted`, each row is m + s noise, which by default has the honest rows' moments.
 
     >>> gaussian(jnp.ones((3, 4)), f=2, key=jax.random.key(0)).shape
     (2, 4)
     """
-    return Gaussian(f, mean, std, fitted)(honest, key=key)
+    return Gaussian(f, mean, std, fitted)(honest, key=key, present=present)
 
 
 class Constant(Attack, name="constant"):
@@ -58,10 +61,10 @@ class Constant(Attack, name="constant"):
         return Forgery(jnp.full(honest.d, self.value, honest.dtype))
 
 
-def constant(honest: PyTree, *, f: int, value: Real) -> PyTree:
+def constant(honest: PyTree, *, f: int, value: Real, present: Mask = None) -> PyTree:
     """f rows that hold `value` everywhere.
 
     >>> constant(jnp.ones((3, 2)), f=1, value=jnp.nan)
     Array([[nan, nan]], dtype=float32)
     """
-    return Constant(f, value)(honest)
+    return Constant(f, value)(honest, present=present)

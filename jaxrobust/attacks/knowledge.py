@@ -1,34 +1,63 @@
 """What an attacker works out from the honest rows that it knows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.engines.columns import map_columns, to_stack
-from jaxrobust.core.numerics import matmul, safe_sqrt
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Context, Rows
 
 
-def deviation(owner: str, honest: Rows, mean: Array, ddof: int = 1) -> Array:
-    """The standard deviation of each coordinate."""
-    if honest.n < max(2, ddof + 1):
-        raise ValueError(
-            f"{owner} needs a deviation, which takes at least {max(2, ddof + 1)} known rows, got {honest.n}; "
-            "add honest rows, or attackers if they know only their own"
+def deviation(honest: Rows, context: Context, mean: Array, ddof: int = 1, *, when: Any = True) -> Array:
+    """The standard deviation of each coordinate. The step requires enough rows for it `when` it is used."""
+    least = max(2, ddof + 1)
+    context.require(
+        (honest.count >= least) >= when,
+        f"needs a deviation, which takes at least {least} known rows, got {len(honest)}; "
+        "add honest rows, or attackers if they know only their own",
+    )
+
+    def variance(tile: Array, mean: Array, weights: Array) -> Array:
+        offsets = tile - mean[None]
+        return engine.matmul(
+            weights, (offsets if all_present else jnp.where(weights[:, None] > 0, offsets, 0)) ** 2
         )
 
-    def variance(tile: Array, mean: Array) -> Array:
-        return matmul(jnp.full(len(tile), 1 / (len(tile) - ddof), tile.dtype), (tile - mean[None]) ** 2)
+    all_present = honest.present is None
+    share = (
+        1 / (honest.count - ddof)
+        if all_present
+        else engine.safe_divide(1.0, jnp.asarray(honest.count - ddof, honest.dtype))
+    )
+    weights = honest.where_present(jnp.full(len(honest), share, honest.dtype), 0)
+    return engine.safe_sqrt(engine.map_columns(variance, honest, mean, args=(weights,)))
 
-    return safe_sqrt(map_columns(variance, honest, mean))
+
+def farthest(honest: Rows, point: Array) -> tuple[Array, Array]:
+    """The position of the known row farthest from a point, and its squared distance."""
+    squares = honest.where_present(engine.squared_distances_to(honest, point), -1)
+    return jnp.argmax(squares), jnp.max(squares)
 
 
-def repeated(known: Rows, count: int) -> Rows:
-    """The known rows, repeated to stand for `count` honest clients."""
-    if count < known.n:
-        raise ValueError(
-            f"n - f = {count} is fewer than the {known.n} honest rows; pass the real n, or leave it out"
+def is_partial(known: Rows, context: Context) -> Any:
+    """Whether there are more honest clients than known rows. It is traced when rows may be absent."""
+    return context["n"] > known.count + context["attackers"]
+
+
+def all_honest(known: Rows, context: Context) -> Rows:
+    """The known rows, repeated to stand for all the honest clients."""
+    if (cohort := context.get("cohort")) is not None:
+        sources = jax.vmap(known.position)((jnp.cumsum(cohort.honest, dtype=jnp.int32) - 1) % known.count)
+        return Rows.of(
+            jax.tree.map(lambda leaf: leaf[sources], engine.to_stack(known.absent_as_zero())), cohort.honest
         )
-    if count == known.n:
+    count = context["n"] - context["attackers"]
+    if count < len(known):
+        raise ValueError(
+            f"n - f = {count} is fewer than the {len(known)} honest rows; pass the real n, or leave it out"
+        )
+    if count == len(known):
         return known
-    return Rows.of(jax.tree.map(lambda leaf: leaf[jnp.arange(count) % known.n], to_stack(known)))
+    return Rows.of(jax.tree.map(lambda leaf: leaf[jnp.arange(count) % len(known)], engine.to_stack(known)))

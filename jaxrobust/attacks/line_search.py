@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.numerics import filled_like
+from jaxrobust import engine
 
 _FLAT = 1e-4
 _FINEST = 1.005  # closer to the edge of rejection, rounding would decide which side a row falls on
@@ -47,6 +47,6 @@ def maximise(value_at: Callable[[Array], Array], grid: Array, evaluations: int) 
             jnp.where(jnp.isnan(value), -jnp.inf, value)
         )
 
-    untried = filled_like(grid, (evaluations,), jnp.inf)
+    untried = engine.filled_like(grid, (evaluations,), jnp.inf)
     strengths, values = lax.fori_loop(0, evaluations, evaluate, (untried, -untried))
     return strengths[jnp.argmax(values)], jnp.max(values)

@@ -6,14 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_count, check_index
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import combine, inner_products, row, row_mean, squared_distances_to
-from jaxrobust.core.kernels import when
-from jaxrobust.core.numerics import unit
-from jaxrobust.core.stack.layout import Layout, PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.attacks.knowledge import farthest
+from jaxrobust.engine import Attack, Context, Forgery, Layout, Mask, PyTree, Rows, check_count
 
 
 class Mimic(Attack, name="mimic"):
@@ -22,16 +17,16 @@ class Mimic(Attack, name="mimic"):
     index: int = 0
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        return Forgery(row(honest, check_index(self.name, self.index, honest.n)))
+        return Forgery(engine.row(honest, engine.position_of(honest, context, self.index)))
 
 
-def mimic(honest: PyTree, *, f: int, index: int = 0) -> PyTree:
+def mimic(honest: PyTree, *, f: int, index: int = 0, present: Mask = None) -> PyTree:
     """f copies of the honest row `index` (Karimireddy et al. 2022).
 
     >>> mimic(jnp.array([1.0, 3.0]), f=2, index=1)
     Array([3., 3.], dtype=float32)
     """
-    return Mimic(f, index)(honest)
+    return Mimic(f, index)(honest, present=present)
 
 
 class AutoMimic(Attack, name="auto_mimic"):
@@ -56,18 +51,23 @@ class AutoMimic(Attack, name="auto_mimic"):
     def forge(self, honest: Rows, context: Context) -> Forgery:
         state = jax.tree.map(lambda leaf: leaf + honest.zeros(dtype=leaf.dtype), context.state)
         learn = functools.partial(self._learn, lax.stop_gradient(honest))
-        state = when(state["steps"] < self.warmup, learn, state)
-        return Forgery(row(honest, state["index"]), state, {"index": state["index"]})
+        state = engine.when(state["steps"] < self.warmup, learn, state)
+        return Forgery(engine.row(honest, honest.position(state["index"])), state, {"index": state["index"]})
 
     def _learn(self, honest: Rows, state: dict[str, Array]) -> dict[str, Array]:
         rate = 1 / (state["steps"] + 1).astype(honest.dtype)
-        mean = state["mean"] + rate * (row_mean(honest) - state["mean"])
-        farthest = row(honest, jnp.argmax(squared_distances_to(honest, mean)))
-        direction = jnp.where(jnp.any(state["direction"] != 0), state["direction"], unit(farthest - mean))
-        projections = unit(inner_products(honest, direction, about=mean))
-        stretched = combine(honest, projections) - jnp.sum(projections) * mean
-        direction = unit((1 - rate) * direction + rate * unit(stretched))
-        index: Array = jnp.argmax(inner_products(honest, direction, about=mean)).astype(jnp.int32)
+        mean = state["mean"] + rate * (engine.row_mean(honest) - state["mean"])
+        start = engine.row(honest, farthest(honest, mean)[0])
+        direction = jnp.where(jnp.any(state["direction"] != 0), state["direction"], engine.unit(start - mean))
+        projections = engine.unit(
+            honest.where_present(engine.inner_products(honest, direction, about=mean), 0)
+        )
+        stretched = engine.combine(honest, projections) - jnp.sum(projections) * mean
+        direction = engine.unit((1 - rate) * direction + rate * engine.unit(stretched))
+        position = jnp.argmax(
+            honest.where_present(engine.inner_products(honest, direction, about=mean), -jnp.inf)
+        )
+        index = jnp.sum(honest.where_present(jnp.arange(len(honest)) < position, False), dtype=jnp.int32)
 
         learnt = {"mean": mean, "direction": direction, "index": index, "steps": state["steps"] + 1}
         usable = jnp.isfinite(jnp.sum(mean**2))

@@ -5,50 +5,38 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.attacks.knowledge import deviation, repeated
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_bound, check_choice
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import (
-    combine,
-    inner_products,
-    row_mean,
-    row_norms,
-    squared_distances,
-    squared_distances_to,
-)
-from jaxrobust.core.engines.selection import lowest
-from jaxrobust.core.numerics import safe_sqrt, unit
-from jaxrobust.core.stack.layout import PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.attacks.knowledge import all_honest, deviation, farthest
+from jaxrobust.engine import Attack, Context, Forgery, Mask, PyTree, Rows
 
 Direction = Literal["std", "unit", "sign"]
+Limit = Literal["largest", "least"]
 
 
 class _AlongDirection(Attack):
     direction: Direction = "std"
 
-    def check(self) -> None:
-        check_choice(self.name, "direction", self.direction, ("std", "unit", "sign"))
-
-    def _unit_direction(self, honest: Rows, mean: Array) -> Array:
+    def _unit_direction(self, honest: Rows, context: Context, mean: Array) -> Array:
         if self.direction == "std":
-            return -unit(deviation(self.name, honest, mean))
-        return -unit(mean if self.direction == "unit" else jnp.sign(mean))
+            return -engine.unit(deviation(honest, context, mean))
+        return -engine.unit(mean if self.direction == "unit" else jnp.sign(mean))
 
 
 class MinMax(_AlongDirection, name="min_max"):
     """As far from the mean as keeps it within the honest diameter of every honest row."""
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
-        p = self._unit_direction(honest, mean)
-        q = -inner_products(honest, p, about=mean)
-        slack = jnp.max(squared_distances(honest)) - squared_distances_to(honest, mean)
-        return Forgery(mean + p * jnp.min(safe_sqrt(q**2 + slack) - q))
+        mean = engine.row_mean(honest)
+        p = self._unit_direction(honest, context, mean)
+        q = -engine.inner_products(honest, p, about=mean)
+        diameter = jnp.max(
+            honest.where_present(honest.where_present(engine.squared_distances(honest), 0).T, 0)
+        )
+        slack = diameter - honest.where_present(engine.squared_distances_to(honest, mean), 0)
+        return Forgery(mean + p * jnp.min(honest.where_present(engine.safe_sqrt(q**2 + slack) - q, jnp.inf)))
 
 
-def min_max(honest: PyTree, *, f: int, direction: Direction = "std") -> PyTree:
+def min_max(honest: PyTree, *, f: int, direction: Direction = "std", present: Mask = None) -> PyTree:
     """f rows of m + g p, with the largest g that keeps them within the honest diameter of every honest row.
 
     p is -s (`"std"`), -m (`"unit"`) or -sign m (`"sign"`) (Shejwalkar and Houmansadr 2021). Time O(n^2 d).
@@ -56,27 +44,37 @@ def min_max(honest: PyTree, *, f: int, direction: Direction = "std") -> PyTree:
     >>> min_max(jnp.array([0.0, 2.0]), f=1)
     Array([0.], dtype=float32)
     """
-    return MinMax(f, direction)(honest)
+    return MinMax(f, direction)(honest, present=present)
 
 
 class MinSum(_AlongDirection, name="min_sum"):
     """As far from the mean as keeps its sum of squared distances within an honest row's."""
 
+    limit: Limit = "largest"
+
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
-        radius = safe_sqrt(jnp.max(squared_distances_to(honest, mean)))
-        return Forgery(mean + radius * self._unit_direction(honest, mean))
+        mean = engine.row_mean(honest)
+        # A point's sum of squared distances to the rows grows with its distance from their mean, and with that alone.
+        square = (
+            farthest(honest, mean)[1]
+            if self.limit == "largest"
+            else jnp.min(engine.squared_distances_to(honest, mean))
+        )
+        return Forgery(mean + engine.safe_sqrt(square) * self._unit_direction(honest, context, mean))
 
 
-def min_sum(honest: PyTree, *, f: int, direction: Direction = "std") -> PyTree:
+def min_sum(
+    honest: PyTree, *, f: int, direction: Direction = "std", limit: Limit = "largest", present: Mask = None
+) -> PyTree:
     """As `min_max`, but the sum of squared distances to the honest rows is at most the largest honest one.
 
+    That is the paper's limit. The authors' code takes the `"least"` honest sum, which is a weaker attack.
     Time O(nd).
 
     >>> min_sum(jnp.array([0.0, 2.0]), f=1)
     Array([0.], dtype=float32)
     """
-    return MinSum(f, direction)(honest)
+    return MinSum(f, direction, limit)(honest, present=present)
 
 
 class AntiCGE(Attack, name="anti_cge"):
@@ -85,23 +83,21 @@ class AntiCGE(Attack, name="anti_cge"):
     bound = "n > 2f"
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        n, f = context["n"], self.f
-        check_bound(self.name, self.bound, lambda n, f: n > 2 * f, n, f)
-        honest = repeated(honest, n - f)
-        norms = row_norms(honest)
+        n, f, honest = context["n"], context["attackers"], all_honest(honest, context)
+        norms = engine.row_norms(honest)
         # A tie would go to the honest row, so stay below it by more than rounding moves a norm.
         margin = max(
             64 * float(jnp.finfo(honest.dtype).eps),
             *(float(jnp.finfo(dtype).eps) for dtype in honest.layout.dtypes),
         )
         size = jnp.sort(norms)[n - 2 * f] * (1 - margin)
-        return Forgery(-size * unit(combine(honest, lowest(norms, n - 2 * f))))
+        return Forgery(-size * engine.unit(engine.combine(honest, engine.lowest(norms, n - 2 * f))))
 
 
-def anti_cge(honest: PyTree, *, f: int, n: int | None = None) -> PyTree:
+def anti_cge(honest: PyTree, *, f: int, n: int | None = None, present: Mask = None) -> PyTree:
     """f rows against the sum of the n - 2f shortest honest rows, just shorter than the next. Time O(nd).
 
     >>> anti_cge(jnp.array([1.0, 2.0, 4.0]), f=1).round(3)
     Array([-4.], dtype=float32)
     """
-    return AntiCGE(f)(honest, n=n)
+    return AntiCGE(f)(honest, n=n, present=present)

@@ -8,18 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.attacks.knowledge import deviation
+from jaxrobust import engine
+from jaxrobust.attacks.knowledge import deviation, farthest
 from jaxrobust.attacks.line_search import maximise
 from jaxrobust.attacks.simulation import Score, Simulation
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_choice, check_count, check_real
-from jaxrobust.core.components.component import call_naming, nested, static
-from jaxrobust.core.components.stages import Context, plain_callable
-from jaxrobust.core.engines.geometry import row, row_mean, squared_distances_to
-from jaxrobust.core.engines.order import rank_mean
-from jaxrobust.core.numerics import filled_like, length, unit
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.engine import (
+    Attack,
+    Context,
+    Forgery,
+    PyTree,
+    Real,
+    Rows,
+    check_choice,
+    check_count,
+    check_real,
+    named_by,
+    nested,
+    static,
+)
 
 Objective = Literal["distance", "oppose", "target"] | Callable[..., Array] | None
 
@@ -35,34 +41,31 @@ def _finite(value: Array) -> Array:
 
 def _worse_side(server: Simulation, score: Score) -> Array:
     """In each coordinate, the honest extreme that scores better: the optimum against an order statistic."""
-    known = server.known
-    extremes = (
-        jnp.stack([rank_mean(known, rank, rank + 1).value for rank in (0, known.n - 1)]) - server.mean[None]
-    )
-    low, high = lax.map(functools.partial(server.score, lambda update: update), extremes)
+    sides = jnp.stack(engine.extremes(server.known)) - server.mean[None]
+    low, high = lax.map(functools.partial(server.score, lambda update: update), sides)
     slope = jax.grad(score)(low / 2 + high / 2)
-    return jnp.where(slope * (high - low) > 0, extremes[1], extremes[0])
+    return jnp.where(slope * (high - low) > 0, sides[1], sides[0])
 
 
 def _starts(server: Simulation, score: Score) -> tuple[Array, Array]:
     """The fixed attacks, each at its best: their offsets and scores."""
     known, mean = server.known, server.mean
-    spread = deviation("optimize", known, mean)
+    spread = deviation(known, server.context, mean)
     sides = _worse_side(server, score)
-    farthest = row(known, jnp.argmax(squared_distances_to(known, mean))) - mean
-    directions = [spread, mean, jnp.sign(mean), sides, farthest, jax.grad(score)(mean)]
-    units = jax.vmap(unit)(jnp.stack(directions))
+    outlier = engine.row(known, farthest(known, mean)[0]) - mean
+    directions = [spread, mean, jnp.sign(mean), sides, outlier, jax.grad(score)(mean)]
+    units = jax.vmap(engine.unit)(jnp.stack(directions))
     shares, _ = lax.map(lambda direction: server.best_along(score, direction, _START_EVALUATIONS), units)
     tuned = jnp.concatenate([(shares * server.limit)[:, None] * units, sides[None]])
 
     def candidate(index: Array) -> Array:
-        return jnp.where(index < known.n, row(known, index) - mean, tuned[index - known.n])
+        return jnp.where(index < len(known), engine.row(known, index) - mean, tuned[index - len(known)])
 
     values = _finite(
-        lax.map(lambda index: server.score(score, candidate(index)), jnp.arange(known.n + len(tuned)))
+        lax.map(lambda index: server.score(score, candidate(index)), jnp.arange(len(known) + len(tuned)))
     )
-    copy = jnp.argmax(values[: known.n])
-    return jnp.concatenate([tuned, candidate(copy)[None]]), jnp.append(values[known.n :], values[copy])
+    copy = jnp.argmax(known.where_present(values[: len(known)], -jnp.inf))
+    return jnp.concatenate([tuned, candidate(copy)[None]]), jnp.append(values[len(known) :], values[copy])
 
 
 def _turns(server: Simulation, score: Score, offsets: Array, temperature: Array) -> Array:
@@ -96,19 +99,19 @@ def _climb(
         kind = index % len(rates)
         # No one temperature suits every rule, so each step draws its own.
         cooling = _COOLEST ** jax.random.uniform(jax.random.fold_in(key, index), dtype=start.dtype)
-        turn = jax.vmap(unit)(_turns(server, score, offsets, temperature * cooling)[kind])
-        lengths = jnp.maximum(length(offsets), 0.01 * server.radius)[:, None]
-        turned = lengths * jax.vmap(unit)(offsets + rates[kind] * lengths * turn)
+        turn = jax.vmap(engine.unit)(_turns(server, score, offsets, temperature * cooling)[kind])
+        lengths = jnp.maximum(engine.length(offsets), 0.01 * server.radius)[:, None]
+        turned = lengths * jax.vmap(engine.unit)(offsets + rates[kind] * lengths * turn)
         scale, reached = maximise(lambda scale: server.score(score, scale * turned), grid, _STEP_EVALUATIONS)
         better = reached > value
         rates = rates.at[kind].multiply(jnp.where(better, 1.5, 0.4))
         return (
-            jnp.where(better, server.within_reach(scale * turned), offsets),
+            jnp.where(better, server.within_limit(scale * turned), offsets),
             jnp.maximum(reached, value),
             rates,
         )
 
-    rates = filled_like(value, (4,), 1)
+    rates = engine.filled_like(value, (4,), 1)
     offsets, value, _ = lax.fori_loop(0, steps, step, (jnp.tile(start, (server.f, 1)), value, rates))
     return offsets, value
 
@@ -117,6 +120,7 @@ class Optimize(Attack, name="optimize"):
     """Gradient ascent on the forged rows through the rule, from the best fixed attacks."""
 
     needs = ("against", "key")
+    takes = named_by("objective")
 
     objective: Objective = static(default=None)
     target: PyTree = nested(default=None)
@@ -128,7 +132,7 @@ class Optimize(Attack, name="optimize"):
 
     def check(self) -> None:
         if callable(self.objective):
-            self._set("objective", plain_callable(self.objective, "an objective"))
+            self._set("objective", engine.plain_callable(self.objective, "an objective"))
         elif self.objective is not None:
             check_choice(self.name, "objective", self.objective, ("distance", "oppose", "target"))
         if (self.target is None) == (self.objective == "target") and (self.objective is not None):
@@ -144,14 +148,12 @@ class Optimize(Attack, name="optimize"):
         layout, objective = server.known.layout, self.objective
         if callable(objective):
             context = server.context.at(self, (), honest_mean=layout.unflatten(server.mean))
-            return lambda update: jnp.asarray(
-                call_naming(objective, layout.unflatten(update), **context.values), update.dtype
-            )
+            return lambda update: jnp.asarray(context.call(objective, layout.unflatten(update)), update.dtype)
         if self.target is not None:
             target = lax.stop_gradient(layout.flatten(self.target, "target"))
-            return lambda update: -length(update - target)
+            return lambda update: -engine.length(update - target)
         if objective == "oppose":
-            return lambda update: jnp.sum((server.mean - update) * unit(server.mean))
+            return lambda update: jnp.sum((server.mean - update) * engine.unit(server.mean))
         return server.distance_from_mean
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
@@ -160,9 +162,9 @@ class Optimize(Attack, name="optimize"):
         offsets, values = _starts(server, score)
         values, best = lax.top_k(values, min(self.starts, len(values)))
         climb = functools.partial(_climb, server, score, lax.stop_gradient(self.temperature), self.steps)
-        keys = jax.random.split(context["key"], len(best))
+        keys = jax.random.split(context.key, len(best))
         offsets, values = lax.map(lambda start: climb(*start), (offsets[best], values, keys))
-        forged, mean = lax.stop_gradient(server.rows_at(offsets[jnp.argmax(values)])), row_mean(honest)
+        forged, mean = lax.stop_gradient(server.rows_at(offsets[jnp.argmax(values)])), engine.row_mean(honest)
         return Forgery(
             forged + (mean - lax.stop_gradient(mean))[None],
             info={"objective": lax.stop_gradient(jnp.max(values))},

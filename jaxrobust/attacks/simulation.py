@@ -7,17 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.attacks.knowledge import repeated
+from jaxrobust import engine
+from jaxrobust.attacks.knowledge import all_honest, farthest
 from jaxrobust.attacks.line_search import maximise
-from jaxrobust.core.components.attack import as_sent
-from jaxrobust.core.components.component import in_dtype
-from jaxrobust.core.components.stages import Context, require_update
-from jaxrobust.core.engines.columns import to_stack
-from jaxrobust.core.engines.geometry import measured, row_mean, squared_distances_to
-from jaxrobust.core.functions import join_stacks
-from jaxrobust.core.numerics import clip_factors, length, safe_divide, safe_sqrt
-from jaxrobust.core.stack.layout import Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.engine import ATTACK_KEYWORDS, Context, Layout, Real, Rows
 
 Score = Callable[[Array], Array]
 
@@ -25,12 +18,11 @@ _DEFAULT_RADII = 100.0
 _GRID_RADII = (0.05, 0.35, 0.55, 0.75, 1.0, 1.4, 2.5, 8.0)  # most rules begin to reject near one radius
 GRID_POINTS = 2 * (len(_GRID_RADII) + 1)
 _GUESSED_KEYS = 4
-_ATTACKERS_OWN = ("against", "rule_state", "sparsifier", "sparsifier_key", "key", "n")
 
 
 def radius_and_limit(known: Rows, mean: Array, max_distance: Real | None) -> tuple[Array, Array]:
     """The farthest honest row's distance from the mean, and how far from it a search may go."""
-    radius = safe_sqrt(jnp.max(squared_distances_to(known, mean)))
+    radius = engine.safe_sqrt(farthest(known, mean)[1])
     return radius, _DEFAULT_RADII * radius if max_distance is None else jnp.full_like(radius, max_distance)
 
 
@@ -41,38 +33,44 @@ class Simulation:
         self, known: Rows, f: int, context: Context, max_distance: Real | None, max_norm: Real | None = None
     ) -> None:
         known, max_distance, self._max_norm = lax.stop_gradient((known, max_distance, max_norm))
-        values = {name: value for name, value in context.values.items() if name != "n"}
-        self.context = Context(context.owner, (), {**lax.stop_gradient(values), "n": context["n"]})
+        counts = {name: context[name] for name in ("n", "attackers")}  # these may have to stay Python ints
+        self.context = dataclasses.replace(context, keywords=lax.stop_gradient(context.values) | counts)
         self.known, self.f = known, f
-        self.mean = row_mean(known)
+        self.mean = engine.row_mean(known)
         self.radius, self.limit = radius_and_limit(known, self.mean, max_distance)
-        self._honest = to_stack(repeated(known, context["n"] - f))
-        self._rule = in_dtype(self.context["against"], known.dtype)
+        honest, cohort = all_honest(known, context), context.get("cohort")
+        self._honest, self._rule = engine.to_stack(honest.absent_as_zero()), self.context["against"]
+        self._present = cohort and jnp.concatenate(cohort)
 
-    def within_reach(self, offsets: Array) -> Array:
-        return offsets * clip_factors(length(offsets), self.limit)[:, None]
+    def within_limit(self, offsets: Array) -> Array:
+        return offsets * engine.clip_factors(engine.length(offsets), self.limit)[:, None]
 
     def rows_at(self, offsets: Array) -> Array:
         """The forged rows for `(d,)` or `(f, d)` offsets, within the limits."""
-        rows = self.mean[None] + self.within_reach(jnp.atleast_2d(offsets))
-        return rows if self._max_norm is None else rows * clip_factors(length(rows), self._max_norm)[:, None]
+        rows = self.mean[None] + self.within_limit(jnp.atleast_2d(offsets))
+        return (
+            rows
+            if self._max_norm is None
+            else rows * engine.clip_factors(engine.length(rows), self._max_norm)[:, None]
+        )
 
     def score(self, score: Score, offsets: Array, temperature: Array | None = None) -> Array:
         """The score of the rule's result, exact or smooth. `score` may return an array."""
-        forged = as_sent(self.rows_at(offsets), self.f, self.known.layout, self.context)
-        rows = Rows.of(join_stacks(self._honest, forged))
+        forged = engine.as_sent(
+            engine.as_stack(self.rows_at(offsets), self.f, self.known.layout), self.context
+        )
+        rows = Rows.of(engine.join_stacks(self._honest, forged), self._present)
         return self._expected(score, dataclasses.replace(rows, temperature=temperature))
 
     def _expected(self, score: Score, rows: Rows) -> Array:
-        state = self.context.get("rule_state", self._rule.initial_state(rows.layout, rows.n))
-        values = {name: value for name, value in self.context.values.items() if name not in _ATTACKERS_OWN}
+        state = self.context.get("rule_state", self._rule.initial_state(rows.layout, len(rows)))
+        keywords = {name: value for name, value in self.context.values.items() if name not in ATTACK_KEYWORDS}
 
         def with_key(key: Array | None) -> Array:
-            context = Context(self._rule.name, state, values if key is None else {**values, "key": key})
-            return score(require_update(self._rule._run(rows, context)))
+            return score(engine.run_rule(self._rule, rows, state, **keywords | {"key": key}).update)
 
         key = self.context.get("key")
-        if key is None or not self._rule._is_random():
+        if key is None or not engine.is_random(self._rule):
             return with_key(None)
         # The server's key is secret, so the attacker averages over guesses.
         guesses = jax.random.split(jax.random.fold_in(key, 0xA77AC), _GUESSED_KEYS)
@@ -80,7 +78,7 @@ class Simulation:
 
     def _along(self, score: Score, direction: Array) -> Callable[[Array], Array]:
         """The score at a share, from -1 to 1, of the limit along a unit direction."""
-        layout, known = self.known.layout, self.known.n
+        layout = self.known.layout
         if (
             self.context.get("sparsifier") is not None
             or self._max_norm is not None
@@ -88,15 +86,21 @@ class Simulation:
         ):
             return lambda share: self.score(score, share * self.limit * direction)
         # Every candidate is a mixture of the honest rows and one far point, so all share one Gram matrix.
-        far = layout.unflatten((self.mean + self.limit * direction)[None])
-        span = measured(Rows.of(join_stacks(self._honest, far)), origin=True)
-        points = jnp.eye(span.n, dtype=span.dtype)
-        mean = jnp.sum(points[:known], axis=0) / known
+        far = self.mean + self.limit * direction
+        ends = far[None] if self._present is None else jnp.stack([self.mean, far])
+        honest = Layout.of(self._honest)[1]
+        present = None if self._present is None else jnp.append(self._present[:honest], jnp.ones(2, bool))
+        span = engine.with_gram(
+            Rows.of(engine.join_stacks(self._honest, layout.unflatten(ends)), present), origin=True
+        )
+        points = jnp.eye(len(span), dtype=span.dtype)
+        mean = jnp.sum(points[: len(self.known)], axis=0) / len(self.known) if present is None else points[-2]
 
         def at(share: Array) -> Array:
             forged = jnp.tile((1 - share) * mean + share * points[-1], (self.f, 1))
+            weights = jnp.concatenate([points[:honest], forged])
             return self._expected(
-                score, span.mixed(jnp.concatenate([points[:-1], forged]), jnp.ones(span.n, bool))
+                score, span.mixed(weights, jnp.ones(len(span), bool), present=self._present)
             )
 
         return at
@@ -107,7 +111,7 @@ class Simulation:
         # Under a tight limit the grid shrinks with it, and keeps its points apart.
         most = radii**0.5 / (radii[-1] ** 0.5 * 1.25)
         shares = jnp.where(
-            self.radius > 0, jnp.minimum(radii * safe_divide(self.radius, self.limit), most), most
+            self.radius > 0, jnp.minimum(radii * engine.safe_divide(self.radius, self.limit), most), most
         )
         shares = jnp.append(shares, 1)
         return maximise(
@@ -115,4 +119,4 @@ class Simulation:
         )
 
     def distance_from_mean(self, update: Array) -> Array:
-        return length(update - self.mean)
+        return engine.length(update - self.mean)

@@ -2,32 +2,43 @@
 
 import statistics
 import warnings
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
+from jaxrobust import engine
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_count, check_finite, check_index, check_real
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import row_mean
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.engine import (
+    Attack,
+    Context,
+    Count,
+    Forgery,
+    Mask,
+    PyTree,
+    Real,
+    Rows,
+    check_count,
+    check_finite,
+    check_index,
+    check_real,
+)
 
 
 class SignFlip(Attack, name="sign_flip"):
     """Minus the honest mean."""
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        return Forgery(-row_mean(honest))
+        return Forgery(-engine.row_mean(honest))
 
 
-def sign_flip(honest: PyTree, *, f: int) -> PyTree:
+def sign_flip(honest: PyTree, *, f: int, present: Mask = None) -> PyTree:
     """f rows of -m. To negate each attacker's own gradient instead, use `bit_flip`.
 
     >>> sign_flip(jnp.array([1.0, 3.0]), f=2)
     Array([-2., -2.], dtype=float32)
     """
-    return SignFlip(f)(honest)
+    return SignFlip(f)(honest, present=present)
 
 
 class IPM(Attack, name="ipm"):
@@ -39,23 +50,34 @@ class IPM(Attack, name="ipm"):
         check_finite(self.name, "epsilon", self.epsilon)
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        return Forgery(-self.epsilon * row_mean(honest))
+        return Forgery(-self.epsilon * engine.row_mean(honest))
 
 
-def ipm(honest: PyTree, *, f: int, epsilon: Real = 2.0) -> PyTree:
+def ipm(honest: PyTree, *, f: int, epsilon: Real = 2.0, present: Mask = None) -> PyTree:
     """Inner-product manipulation, or Fall of Empires: f rows of -`epsilon` m (Xie et al. 2019).
 
     >>> ipm(jnp.array([1.0, 3.0]), f=1, epsilon=10.0)
     Array([-20.], dtype=float32)
     """
-    return IPM(f, epsilon)(honest)
+    return IPM(f, epsilon)(honest, present=present)
 
 
-def _default_z(n: int, f: int) -> float:
+def _default_z(n: Count, f: Count, context: Context, dtype: Any) -> Real:
     supporters = n // 2 + 1 - f
-    if supporters < 1:
-        raise ValueError(f"alie's default z needs 2f <= n, got n={n}, f={f}; pass z, or lower f")
-    return statistics.NormalDist().inv_cdf((n - f - supporters) / (n - f))
+    context.require(
+        (supporters >= 1) & (supporters < n - f),
+        f"has no default z at n={n}, f={f}, as it needs 2f <= n; pass z, or lower f",
+    )
+    if engine.is_traced(n):
+        return jax.scipy.special.ndtri(
+            jnp.clip(jnp.astype(n - f - supporters, dtype) / jnp.astype(n - f, dtype), 1e-6, 1)
+        )
+    if (z := statistics.NormalDist().inv_cdf(float((n - f - supporters) / (n - f)))) == 0:
+        warnings.warn(
+            f"alie's default z is 0 at n={n}, f={f}, so it sends the honest mean; set z, or use tuned_alie",
+            stacklevel=1,
+        )
+    return z
 
 
 class ALIE(Attack, name="alie"):
@@ -69,20 +91,25 @@ class ALIE(Attack, name="alie"):
         check_count(self.name, "ddof", self.ddof)
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
-        spread = deviation(self.name, honest, mean, self.ddof)
-        if self.z is not None:
-            return Forgery(mean + spread * self.z)
-        if (z := _default_z(context["n"], self.f)) == 0:
-            warnings.warn(
-                f"alie's default z is 0 at n={context['n']}, f={self.f}, so it sends the honest mean; "
-                "set z, or use tuned_alie",
-                stacklevel=1,
-            )
+        mean = engine.row_mean(honest)
+        spread = deviation(honest, context, mean, self.ddof)
+        z = (
+            _default_z(context["n"], context["attackers"], context, honest.dtype)
+            if self.z is None
+            else self.z
+        )
         return Forgery(mean + spread * z)
 
 
-def alie(honest: PyTree, *, f: int, z: Real | None = None, ddof: int = 1, n: int | None = None) -> PyTree:
+def alie(
+    honest: PyTree,
+    *,
+    f: int,
+    z: Real | None = None,
+    ddof: int = 1,
+    n: int | None = None,
+    present: Mask = None,
+) -> PyTree:
     """A little is enough: f rows of m + `z` s (Baruch et al. 2019).
 
     By default z = ppf((n - f - k) / (n - f)) with k = floor(n/2) + 1 - f. That can be no attack at all: it is
@@ -91,7 +118,7 @@ def alie(honest: PyTree, *, f: int, z: Real | None = None, ddof: int = 1, n: int
     >>> alie(jnp.array([1.0, 2.0, 3.0]), f=1, z=1.5)
     Array([3.5], dtype=float32)
     """
-    return ALIE(f, z, ddof)(honest, n=n)
+    return ALIE(f, z, ddof)(honest, n=n, present=present)
 
 
 class OneCoordinate(Attack, name="one_coordinate"):
@@ -106,14 +133,16 @@ class OneCoordinate(Attack, name="one_coordinate"):
     def forge(self, honest: Rows, context: Context) -> Forgery:
         index = check_index(self.name, self.index, honest.d, "coordinates")
         return Forgery(
-            row_mean(honest) + jnp.pad(jnp.reshape(self.strength, 1), (index, honest.d - 1 - index))
+            engine.row_mean(honest) + jnp.pad(jnp.reshape(self.strength, 1), (index, honest.d - 1 - index))
         )
 
 
-def one_coordinate(honest: PyTree, *, f: int, strength: Real, index: int = -1) -> PyTree:
+def one_coordinate(
+    honest: PyTree, *, f: int, strength: Real, index: int = -1, present: Mask = None
+) -> PyTree:
     """f rows of m, plus `strength` at one flat `index` of the tree (El Mhamdi et al. 2018).
 
     >>> one_coordinate(jnp.ones((3, 2)), f=1, strength=5.0)
     Array([[1., 6.]], dtype=float32)
     """
-    return OneCoordinate(f, strength, index)(honest)
+    return OneCoordinate(f, strength, index)(honest, present=present)

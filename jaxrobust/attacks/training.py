@@ -1,16 +1,15 @@
 """Attackers that train: their base, and the two that only corrupt the protocol."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust import engine
 from jaxrobust.attacks.triggers import inputs_and_labels, like
-from jaxrobust.core.components.checks import check_count
-from jaxrobust.core.components.component import Component
-from jaxrobust.core.stack.layout import PyTree, Real
+from jaxrobust.engine import Attacker, Context, Forgery, PyTree, Real, Rows, check_count
 
 
 class Trainer(Protocol):
@@ -26,7 +25,9 @@ class Trainer(Protocol):
     def last_update(self) -> PyTree: ...
 
     def poisoned(self, poison: Callable[..., Any]) -> PyTree: ...
+    def fit(self, batches: PyTree, **options: Any) -> Any: ...
     def update(self, batches: PyTree) -> PyTree: ...
+    def gradient(self) -> PyTree: ...
     def fisher(self) -> PyTree: ...
     def train(
         self,
@@ -38,17 +39,28 @@ class Trainer(Protocol):
     ) -> PyTree: ...
 
 
-class TrainingAttack(Component):
-    """The base of attacks in which each of `f` attackers trains on its own data. Subclasses write `train`."""
+class TrainingAttack(Attacker):
+    """The base of attacks in which each of `f` attackers trains on its own data. Subclasses write `train`.
 
-    needs: ClassVar[tuple[str, ...]] = ()
-    uses_momentum: ClassVar[bool] = True  # its result passes the client's momentum, as an honest one would
+    To keep state or to collude, override `forge` too, as an update attack does: `context["clients"].map(function)`
+    runs a function on every attacker's client, and stacks the results.
+    """
 
-    f: int
+    uses_momentum = True
 
     def train(self, client: Trainer) -> PyTree:
-        """One attacker's update."""
+        """One attacker's update or, to send its model state too, what `client.fit` returns.
+
+        It also gets `context`, with the attack's state and the round's keywords, if it names it.
+        """
         raise NotImplementedError(f"{self.name} must define train(self, client)")
+
+    def forge(self, honest: Rows, context: Context) -> Forgery:
+        """Every attacker trains alone, and the state stays as it is."""
+        forgery: Forgery = context["clients"].forge(
+            lambda client: engine.call_naming(self.train, client, context=context)
+        )
+        return forgery._replace(state=context.state)
 
     def __call__(self, *args: Any, **context: Any) -> NoReturn:
         raise TypeError(

@@ -4,11 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxrobust.core.components.checks import check_count, check_finite, check_real
-from jaxrobust.core.components.component import Component
-from jaxrobust.core.stack.layout import Real
+from jaxrobust.engine import Component, Real, check_count, check_finite, check_real
 
 
 def inputs_and_labels(owner: str, batch: Any) -> tuple[Array, Array]:
@@ -28,11 +26,27 @@ def like(batch: Any, inputs: Array, labels: Array) -> Any:
     return jax.tree.unflatten(jax.tree.structure(batch), [inputs, labels])
 
 
+def _key_of(batch: tuple[Array, Array]) -> Array:
+    """A key that differs from batch to batch."""
+    bits = sum(
+        jnp.sum(lax.bitcast_convert_type(part.astype(jnp.float32), jnp.uint32), dtype=jnp.uint32)
+        for part in batch
+    )
+    return jax.random.key(bits)
+
+
 class _Trigger(Component):
-    def _poisoned(self, batch: Any, triggered: Array, target: int, fraction: Real) -> Any:
-        """The first `fraction` of the batch, whose order is random, replaced and relabelled."""
+    def _poisoned(self, batch: Any, triggered: Array, target: int, fraction: Real, key: Array | None) -> Any:
+        """The first `fraction` of the batch, whose order is random, replaced and relabelled.
+
+        A share that is no whole number of examples is rounded up or down at random, so that it holds on average.
+        """
         inputs, labels = inputs_and_labels(self.name, batch)
-        chosen = jnp.arange(len(labels), dtype=jnp.float32) + 0.5 <= jnp.float32(fraction) * len(labels)
+        key = _key_of((inputs, labels)) if key is None else jax.random.fold_in(key, 1)
+        chance = jnp.clip(
+            jax.random.uniform(key, dtype=jnp.float32), 1e-4, 1 - 1e-4
+        )  # a whole number stays whole
+        chosen = jnp.arange(len(labels), dtype=jnp.float32) + chance <= jnp.float32(fraction) * len(labels)
         inputs = jnp.where(
             chosen.reshape(-1, *[1] * (inputs.ndim - 1)), triggered.astype(inputs.dtype), inputs
         )
@@ -75,20 +89,21 @@ class PixelTrigger(_Trigger):
         """All the inputs with the whole trigger, for measuring backdoor accuracy."""
         return self._stamp(jnp.asarray(inputs), jnp.ones(self.size**2, bool))
 
-    def __call__(self, batch: Any) -> Any:
-        return self._poisoned(
-            batch, self.trigger(inputs_and_labels(self.name, batch)[0]), self.target, self.fraction
-        )
+    def __call__(self, batch: Any, *, key: Array | None = None) -> Any:
+        stamped = self.trigger(inputs_and_labels(self.name, batch)[0])
+        return self._poisoned(batch, stamped, self.target, self.fraction, key)
 
 
 class DistributedTrigger(PixelTrigger):
     """DBA (Xie et al. 2020): attacker number `index` of `attackers` stamps only its own part of the square."""
 
-    def __call__(self, batch: Any, *, index: int | Array = 0, attackers: int = 1) -> Any:
-        parts = min(attackers, self.size**2)
+    def __call__(
+        self, batch: Any, *, key: Array | None = None, index: int | Array = 0, attackers: int | Array = 1
+    ) -> Any:
+        parts = jnp.minimum(attackers, self.size**2)
         own = jnp.arange(self.size**2) * parts // self.size**2 == index % parts
         stamped = self._stamp(inputs_and_labels(self.name, batch)[0], own)
-        return self._poisoned(batch, stamped, self.target, self.fraction)
+        return self._poisoned(batch, stamped, self.target, self.fraction, key)
 
 
 class SemanticTrigger(_Trigger):
@@ -111,4 +126,4 @@ class SemanticTrigger(_Trigger):
                 f"{self.name} has examples of shape {self.examples.shape[1:]}, but inputs are {inputs.shape[1:]}"
             )
         drawn = jax.random.choice(key, jnp.asarray(self.examples), (len(inputs),))
-        return self._poisoned(batch, drawn, self.target, self.fraction)
+        return self._poisoned(batch, drawn, self.target, self.fraction, key)

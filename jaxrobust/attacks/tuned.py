@@ -5,15 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust import engine
 from jaxrobust.attacks.knowledge import deviation
 from jaxrobust.attacks.simulation import GRID_POINTS, Simulation, radius_and_limit
-from jaxrobust.core.components.attack import Attack, Forgery
-from jaxrobust.core.components.checks import check_count, check_real
-from jaxrobust.core.components.stages import Context
-from jaxrobust.core.engines.geometry import row_mean
-from jaxrobust.core.numerics import length, safe_divide, unit
-from jaxrobust.core.stack.layout import PyTree, Real
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust.engine import Attack, Context, Forgery, PyTree, Real, Rows, check_count, check_real
 
 _EVALUATIONS = 48
 
@@ -31,17 +26,17 @@ class _Tuned(Attack):
     def _search(self, honest: Rows, context: Context, mean: Array, step: Array) -> tuple[Array, Array, Array]:
         """The best row on the line mean + t step, that t, and the damage."""
         server = Simulation(honest, self.f, context, self.max_distance)
-        share, damage = server.best_along(server.distance_from_mean, unit(step), self.evaluations)
+        share, damage = server.best_along(server.distance_from_mean, engine.unit(step), self.evaluations)
         distance = share * radius_and_limit(honest, mean, self.max_distance)[1]
-        return mean + distance * unit(step), safe_divide(distance, length(step)), damage
+        return mean + distance * engine.unit(step), engine.safe_divide(distance, engine.length(step)), damage
 
 
 class TunedALIE(_Tuned, name="tuned_alie"):
     """ALIE at the z, of either sign, that moves the rule farthest from the honest mean."""
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
-        forged, z, damage = self._search(honest, context, mean, deviation(self.name, honest, mean))
+        mean = engine.row_mean(honest)
+        forged, z, damage = self._search(honest, context, mean, deviation(honest, context, mean))
         return Forgery(forged, info={"z": z, "damage": damage})
 
 
@@ -70,7 +65,7 @@ class TunedIPM(_Tuned, name="tuned_ipm"):
     """IPM at the epsilon, of either sign, that moves the rule farthest from the honest mean."""
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = row_mean(honest)
+        mean = engine.row_mean(honest)
         forged, t, damage = self._search(honest, context, mean, mean)
         return Forgery(forged, info={"epsilon": -1 - t, "damage": damage})
 

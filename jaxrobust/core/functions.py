@@ -56,6 +56,7 @@ def stack(updates: Iterable[PyTree]) -> PyTree:
 
 
 def join_stacks(first: PyTree, *others: PyTree) -> PyTree:
+    """As `concat`, without its checks, for use inside a step."""
     mesh = sharding.mesh_of((first, others))
 
     def join(*leaves: Array) -> Array:
@@ -124,8 +125,8 @@ def pairwise_distances(updates: PyTree, *, squared: bool = False) -> Array:
 def per_row(rows: Rows, values: Any, name: str) -> Array:
     """One number for each row, in the rows' dtype."""
     array = jnp.asarray(values, rows.dtype)
-    if array.shape != (rows.n,):
-        raise ValueError(f"{name} has shape {array.shape}; pass one number for each of the {rows.n} rows")
+    if array.shape != (len(rows),):
+        raise ValueError(f"{name} has shape {array.shape}; pass one number for each of the {len(rows)} rows")
     return array
 
 

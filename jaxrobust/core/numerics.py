@@ -16,6 +16,7 @@ def matmul(left: Array, right: Array) -> Array:
 
 
 def nan_as_inf(values: Array) -> Array:
+    """The values with +inf for NaN, which is how every rule ranks it."""
     return lax.select(values != values, lax.full_like(values, jnp.inf), values)
 
 
@@ -46,6 +47,7 @@ def safe_divide(top: float | Array, bottom: Array) -> Array:
 
 
 def length(vector: Array) -> Array:
+    """The Euclidean norm along the last axis, with a finite derivative at zero."""
     return safe_sqrt(jnp.sum(vector * vector, axis=-1))
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from jaxrobust.core.components.component import names_parameter
+from jaxrobust.core.components.callables import names_parameter
 from jaxrobust.experiments.datasets import Examples
 from jaxrobust.experiments.program import Network
 

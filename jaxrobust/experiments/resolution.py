@@ -17,7 +17,7 @@ from jaxrobust.experiments.syntax import (
     parse_stage,
     same_word,
 )
-from jaxrobust.federated.data import attackers_in_proportion
+from jaxrobust.federated.sampling import attackers_in_proportion
 
 NONE = "none"
 _ROOT_SIZE = 100

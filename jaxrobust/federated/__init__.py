@@ -1,10 +1,25 @@
 """Simulated federated training as pure functions: one round, many rounds, many runs."""
 
+from jaxrobust.federated.attackers import Coalition
 from jaxrobust.federated.batching import map_runs
-from jaxrobust.federated.client import Client
-from jaxrobust.federated.data import ClientData, Sampler
-from jaxrobust.federated.rounds import Round, make_round
-from jaxrobust.federated.state import RoundState
+from jaxrobust.federated.client import Client, Trained
+from jaxrobust.federated.data import ClientData
+from jaxrobust.federated.phases import Round
+from jaxrobust.federated.rounds import make_round
+from jaxrobust.federated.sampling import Sampler
+from jaxrobust.federated.state import Exchange, RoundState
 from jaxrobust.federated.training import train
 
-__all__ = ["Client", "ClientData", "Round", "RoundState", "Sampler", "make_round", "map_runs", "train"]
+__all__ = [
+    "Client",
+    "ClientData",
+    "Coalition",
+    "Exchange",
+    "Round",
+    "RoundState",
+    "Sampler",
+    "Trained",
+    "make_round",
+    "map_runs",
+    "train",
+]

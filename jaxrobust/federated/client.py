@@ -1,7 +1,6 @@
 """One client's work in a round: a gradient, or local steps."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxrobust.core.components.component import call_naming, names_parameter
+from jaxrobust.core.components.callables import call_naming, names_parameter, requires_parameter
 from jaxrobust.core.stack.layout import PyTree, Real
 
 
 class Trained(NamedTuple):
+    """A client's `update`, its mean `loss`, and its `model_state` afterwards."""
+
     update: PyTree
     loss: Array
     model_state: PyTree
@@ -41,7 +42,7 @@ class Client:
     key: Array | None = None
     model_state: PyTree = None
     index: int | Array = 0  # among the attackers
-    attackers: int = 1
+    attackers: int | Array = 1
     boost: Real = 1.0  # the factor at which the server's mean would land on this client's model
     last_update: PyTree = None  # the last change of the global model
 
@@ -50,7 +51,7 @@ class Client:
     ) -> tuple[Array, PyTree]:
         if self.key is None and names_parameter(self.loss_fn, "key"):
             raise ValueError("the loss takes a key; pass key=jax.random.key(seed) to Client")
-        if model_state is None and _requires(self.loss_fn, "model_state"):
+        if model_state is None and requires_parameter(self.loss_fn, "model_state"):
             raise ValueError("the loss takes model_state, but there is none; pass model_state= to init")
         key = None if self.key is None else jax.random.fold_in(self.key, step)
         result = call_naming(self.loss_fn, params, batch, key=key, model_state=model_state)
@@ -102,12 +103,21 @@ class Client:
         (delta, _, model_state), losses = lax.scan(step, start, (_numbers(batches), batches))
         return Trained(delta, jnp.mean(losses), model_state)
 
-    def _work(self, batches: PyTree) -> Trained:
-        return self._gradient(batches) if self.optimizer is None else self._local_steps(batches)
+    def loss(self, params: PyTree, batch: PyTree) -> Array:
+        """The loss of any parameters on one batch, with this client's model state."""
+        return self._loss(params, batch, self.model_state, 0)[0]
+
+    def fit(self, batches: PyTree, **options: Any) -> Trained:
+        """The client's update for these batches, with its loss and model state. The options are those of `train`."""
+        return (
+            self._gradient(batches)
+            if self.optimizer is None and not options
+            else self._local_steps(batches, **options)
+        )
 
     def update(self, batches: PyTree) -> PyTree:
         """What the protocol has a client send for these batches."""
-        return self._work(batches).update
+        return self.fit(batches).update
 
     def train(
         self,
@@ -133,25 +143,28 @@ class Client:
             return one_batch(0, self.batches)
         return jax.vmap(one_batch)(_numbers(self.batches), self.batches)
 
+    def gradient(self) -> PyTree:
+        """The mean gradient at G over the client's clean batches."""
+        if self.optimizer is None:
+            return self._gradient(self.batches).update
+        return self._mean_over(self.batches, lambda gradient: gradient)
+
+    def _mean_over(self, batches: PyTree, term: Callable[[Array], Array]) -> PyTree:
+        count = len(_numbers(batches))
+
+        def add(total: PyTree, batch: PyTree) -> tuple[PyTree, None]:
+            return jax.tree.map(
+                lambda total, leaf: total + term(leaf) / count, total, self._gradient(batch).update
+            ), None
+
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, self.params), batches)[0]
+
     def fisher(self) -> PyTree:
         """The mean of the squared gradients of single examples' losses at G, over the client's clean batches."""
         examples = self.batches
         if self.optimizer is not None:
             examples = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), examples)
-        count = len(_numbers(examples))
-
-        def add(total: PyTree, example: PyTree) -> tuple[PyTree, None]:
-            gradient = self._gradient(jax.tree.map(lambda leaf: leaf[None], example)).update
-            return jax.tree.map(lambda total, leaf: total + leaf**2 / count, total, gradient), None
-
-        return lax.scan(add, jax.tree.map(jnp.zeros_like, self.params), examples)[0]
-
-
-def _requires(function: Callable[..., Any], name: str) -> bool:
-    return (
-        names_parameter(function, name)
-        and inspect.signature(function).parameters[name].default is inspect.Parameter.empty
-    )
+        return self._mean_over(jax.tree.map(lambda leaf: leaf[:, None], examples), jnp.square)
 
 
 def _numbers(batches: PyTree) -> Array:

@@ -1,13 +1,15 @@
-"""What a round is made of, what it carries over, and what it is given."""
+"""What a round is made of, what it carries over, and what passes between its phases."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import jax
 import optax
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxrobust.core.components.results import Info
 from jaxrobust.core.components.stages import Sparsifier, Stage
 from jaxrobust.core.stack.layout import PyTree, Real
 
@@ -23,7 +25,7 @@ class Setup:
     rule: Stage
     attack: Any
     sparsifier: Sparsifier | None
-    client_optimizer: optax.GradientTransformation | None
+    client_optimizer: Callable[[Array], optax.GradientTransformation] | None  # of the round's index
     momentum: Real | None
     knowledge: Knowledge
     active: Callable[[Array], Any] | None
@@ -40,18 +42,45 @@ class RoundState(NamedTuple):
     optimizer: PyTree
     momentum: PyTree  # one row for each client of the population, or None
     sparsifier: PyTree
-    attack: PyTree  # for attacks by training, the last global update
+    attack: PyTree  # for attacks by training, the last global update, beside any state of their own
     rule: PyTree
     round: Array
 
 
-class Inputs(NamedTuple):
-    """One round's arguments, and the state before it."""
+class Keys(NamedTuple):
+    clients: Array
+    sparsifier: Array
+    attack: Array
+    rule: Array
+    root: Array
+    model_state: Array
+
+
+class Exchange(NamedTuple):
+    """A round in progress. Each phase of a `Round` takes one and returns the next; change it with `_replace`.
+
+    `state` is the run's state as the phases have left it, and `context` holds the keywords that the stages get.
+    `train` fills `updates`, `losses` and `model_states` with a row for each client that works; `compress` and
+    `attack` turn `updates` into what the server receives; `aggregate` fills `update`.
+    """
 
     state: RoundState
+    before: RoundState
     batches: PyTree
-    client_keys: Array
-    client_ids: Array | None
-    sparsifier_key: Array
-    attack_key: Array
-    context: dict[str, Any]  # the keywords that the rule receives
+    context: dict[str, Any]
+    keys: Keys
+    present: Array | None
+    attackers: Array | None  # a mask, or None if they are the last f and nobody is absent
+    metrics: Info
+    updates: PyTree = None
+    losses: Any = None
+    model_states: PyTree = None
+    update: PyTree = None
+
+    @property
+    def size(self) -> int:
+        return len(self.keys.clients)
+
+
+def rows_at(stack: PyTree, places: slice | Array) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[places], stack)

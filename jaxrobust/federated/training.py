@@ -4,8 +4,9 @@ import jax
 from jax import Array, lax
 
 from jaxrobust.core.components.checks import check_count
-from jaxrobust.federated.data import ClientData, Sampler
-from jaxrobust.federated.rounds import Round
+from jaxrobust.federated.data import ClientData
+from jaxrobust.federated.phases import Round
+from jaxrobust.federated.sampling import Sampler
 from jaxrobust.federated.state import RoundState
 
 
@@ -29,11 +30,17 @@ def train(
         raise ValueError(
             "local_steps in the Sampler and client_optimizer in make_round go together; pass both or neither"
         )
-    drawn = sampler._attackers_in_round(len(data.sizes))
-    attack, f = round_._attack(state.params, sampler.clients or len(data.sizes))
-    if attack is not None and sampler.attackers and drawn != f:
+    population = len(data.sizes)
+    drawn = sampler._attackers_in_round(population)
+    attack = round_._attacker(state.params, jax.eval_shape(sampler.draw, data, key).batches)
+    if attack is not None and sampler.attackers and drawn != attack.f:
+        most = "up to " if sampler.attackers_per_round == "random" else ""
         raise ValueError(
-            f"the attack has f={f}, but the Sampler puts {drawn} attackers in a round; make the two agree"
+            f"the attack has f={attack.f}, but the Sampler puts {most}{drawn} attackers in a round; make the two agree"
+        )
+    if (held := round_._population(state) or population) < population:
+        raise ValueError(
+            f"the state is for {held} of {population} clients; pass population={population} to init"
         )
 
     def one_round(state: RoundState, _: None) -> tuple[RoundState, dict[str, Array]]:

@@ -8,7 +8,9 @@ import optax
 from jax import Array
 
 from jaxrobust.core.components.checks import check_count
-from jaxrobust.core.components.stages import NOT_ONE_UPDATE, as_rule
+from jaxrobust.core.components.keywords import understood
+from jaxrobust.core.components.results import NOT_ONE_UPDATE
+from jaxrobust.core.components.stages import as_rule
 from jaxrobust.core.stack.layout import PyTree
 
 __all__ = ["as_optax"]
@@ -60,7 +62,7 @@ def as_optax(
         ids = jnp.arange(num_clients) if extra.get("client_ids") is None else jnp.asarray(extra["client_ids"])
         _check_client_axis(grads, state.ranks, len(ids))
         # A chain hands every keyword to every transformation, a line search's `value_fn` included.
-        context = {name: value for name, value in extra.items() if not callable(value)}
+        context = understood(stage, extra)
         if "server_update" in context:
             context["server_update"] = _as_layers(context["server_update"])
         if key is not None and state.key_data is not None:

@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxrobust.core.components.checks import check_choice, check_count, check_real
-from jaxrobust.core.components.stages import Sparsifier, as_sparsifier
-from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.engine import Layout, PyTree, Sparsifier, as_sparsifier, check_choice, check_count, check_real
 
 Scope = Literal["leaf", "global"]
 

@@ -1,14 +1,12 @@
 """Error feedback: what a client leaves unsent, it sends later."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.components.component import nested
-from jaxrobust.core.components.population import select_clients, store_clients, where_rows
-from jaxrobust.core.components.stages import Context, Sparsifier, as_sparsifier
-from jaxrobust.core.engines.geometry import row_norms
-from jaxrobust.core.stack.layout import Layout, PyTree
-from jaxrobust.core.stack.rows import Rows
+from jaxrobust import engine
+from jaxrobust.engine import Context, Layout, PyTree, Rows, Sparsifier, inherited, nested
 from jaxrobust.sparsify.random_k import RandomK
 
 
@@ -24,12 +22,13 @@ class ErrorFeedback(Sparsifier, name="error_feedback"):
     Array([[0., 4.]], dtype=float32)
     """
 
+    needs = inherited()
     per_client = True
 
     compressor: Sparsifier = nested()
 
     def check(self) -> None:
-        self._set("compressor", as_sparsifier(self.compressor))
+        self._set("compressor", engine.as_sparsifier(self.compressor))
         if isinstance(self.compressor, RandomK) and self.compressor.rescale:
             raise ValueError(
                 "error_feedback diverges around a compressor that rescales; pass rescale=False to random_k"
@@ -39,21 +38,17 @@ class ErrorFeedback(Sparsifier, name="error_feedback"):
                 f"error_feedback needs a compressor without state, got {self.compressor.name}; unwrap it"
             )
 
-    def _is_random(self) -> bool:
-        return self.compressor._is_random()
-
     def initial_state(self, layout: Layout, n: int) -> PyTree:
         return layout.widened().zeros(n)
 
-    def compress(self, updates: PyTree, context: Context) -> tuple[PyTree, PyTree]:
-        ids = context.get("client_ids")
-        residual = select_clients(context.state, ids, Layout.of(updates)[1])
+    def compress(self, updates: PyTree, context: Context) -> tuple[PyTree, PyTree, dict[str, Any]]:
+        residual = context.client_state
         owed = jax.tree.map(lambda old, new: old + new.astype(old.dtype), residual, updates)
         rounded = jax.tree.map(lambda wide, like: wide.astype(like.dtype), owed, updates)
-        sent, _ = self.compressor.compress(rounded, context.at(self.compressor, ()))
+        sent, _, *info = self.compressor.compress(rounded, context.at(self.compressor, ()))
         unsent = jax.tree.map(lambda wide, part: wide - part.astype(wide.dtype), owed, sent)
-        valid = jnp.isfinite(row_norms(Rows.of(rounded)))
-        return sent, store_clients(context.state, ids, where_rows(valid, unsent, residual))
+        valid = jnp.isfinite(engine.row_norms(Rows.of(rounded)))
+        return sent, context.updated(engine.where_rows(valid, unsent, residual)), dict(*info)
 
     def message_bytes(self, layout: Layout) -> int:
         return self.compressor.message_bytes(layout)

@@ -4,12 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.component import static
-from jaxrobust.core.components.stages import Context, Sparsifier
-from jaxrobust.core.engines.magnitudes import largest_masks
-from jaxrobust.core.kernels import split_columns
-from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust import engine
+from jaxrobust.engine import Context, Layout, PyTree, Sparsifier, check_real, static
 from jaxrobust.sparsify.budget import kept_count
 
 
@@ -27,12 +23,12 @@ class RandomK(Sparsifier, name="random_k"):
 
     def compress(self, updates: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         layout, n = Layout.of(updates)
-        key, counts = context["key"], [kept_count(size, self.fraction) for size in layout.sizes]
+        key, counts = context.key, [kept_count(size, self.fraction) for size in layout.sizes]
         ids = jnp.zeros(1, int) if self.shared else context.get("client_ids", jnp.arange(n))
         draws = jax.vmap(
             lambda i: jax.random.uniform(jax.random.fold_in(key, i), (layout.size,), jnp.float32)
         )(ids)
-        masks = largest_masks(split_columns(draws, layout.sizes), counts)
+        masks = engine.largest_masks(engine.split_columns(draws, layout.sizes), counts)
 
         def keep(leaf: Array, mask: Array, count: int) -> Array:
             gain = mask.shape[1] / count if self.rescale and count else 1.0

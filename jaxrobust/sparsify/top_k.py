@@ -4,13 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.component import compiled, static
-from jaxrobust.core.components.stages import Context, Sparsifier
-from jaxrobust.core.engines.magnitudes import largest_masks
-from jaxrobust.core.functions import checked
-from jaxrobust.core.kernels import split_columns
-from jaxrobust.core.numerics import joined
-from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust import engine
+from jaxrobust.engine import Context, Layout, PyTree, Sparsifier, compiled, static
 from jaxrobust.sparsify.budget import INDEX_BYTES, Scope, check_budget, kept_count
 
 
@@ -35,13 +30,14 @@ class TopK(Sparsifier, name="top_k"):
         blocks = [leaf.reshape(n, size).astype(dtype) for leaf, size, dtype in parts]
         if self.scope == "leaf":
             return blocks
-        return [joined(blocks, layout.dtypes[0] if len(set(layout.dtypes)) == 1 else layout.dtype)]
+        dtype = layout.dtypes[0] if len(set(layout.dtypes)) == 1 else layout.dtype
+        return [jnp.concatenate([block.astype(dtype) for block in blocks], axis=1)]
 
     def _mask(self, updates: PyTree) -> PyTree:
         layout, n = Layout.of(updates)
-        masks = largest_masks(self._blocks(updates), self._counts(layout))
+        masks = engine.largest_masks(self._blocks(updates), self._counts(layout))
         if self.scope == "global":
-            masks = list(split_columns(masks[0], layout.sizes))
+            masks = list(engine.split_columns(masks[0], layout.sizes))
         return layout.treedef.unflatten(
             [m.reshape(n, *shape) for m, shape in zip(masks, layout.shapes, strict=True)]
         )
@@ -80,4 +76,4 @@ def top_k_mask(
     >>> top_k_mask(jnp.array([[1.0, -4.0, 3.0]]), k=1)
     Array([[False,  True, False]], dtype=bool)
     """
-    return _mask(checked(updates), TopK(fraction, k, scope))
+    return _mask(engine.checked(updates), TopK(fraction, k, scope))

@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.component import compiled
-from jaxrobust.core.engines.magnitudes import largest_masks
-from jaxrobust.core.functions import checked
-from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust import engine
+from jaxrobust.engine import Layout, PyTree, compiled
 from jaxrobust.sparsify.budget import Scope
 from jaxrobust.sparsify.top_k import TopK
 
@@ -39,7 +37,7 @@ def _encode(updates: PyTree, stage: TopK) -> Message:
     blocks, counts = stage._blocks(updates), stage._counts(layout)
     indices = [
         jax.vmap(lambda row, k=k: jnp.nonzero(row, size=k)[0])(mask).astype(jnp.int32)
-        for mask, k in zip(largest_masks(blocks, counts), counts, strict=True)
+        for mask, k in zip(engine.largest_masks(blocks, counts), counts, strict=True)
     ]
     values = [jnp.take_along_axis(block, at, axis=1) for block, at in zip(blocks, indices, strict=True)]
     if stage.scope == "global":
@@ -56,7 +54,7 @@ def encode(
     >>> message.indices.tolist(), message.values.tolist(), message.nbytes
     ([[1, 2]], [[-4.0, 3.0]], 16)
     """
-    layout, _ = Layout.of(checked(updates))
+    layout, _ = Layout.of(engine.checked(updates))
     if (largest := layout.size if scope == "global" else max(layout.sizes)) > 2**31:
         raise ValueError(
             f"int32 indices cannot address {largest:,} values; split the leaf, with scope='leaf'"

@@ -6,7 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.core.components.stages import Info, Stage, as_context, as_rule, step_rows
+from jaxrobust.core.components.keywords import checked_keywords
+from jaxrobust.core.components.results import Info
+from jaxrobust.core.components.running import step_rows
+from jaxrobust.core.components.stages import Stage, as_rule
 from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.core.stack.rows import Rows
 
@@ -30,12 +33,8 @@ class Across:
         flat = layout.flatten(update)
         shards = jnp.pad(flat, (0, -len(flat) % n)).reshape(n, -1)
         block = lax.all_to_all(shards, self.axis_name, 0, 0, tiled=True)
-        return step_rows(
-            Rows((block,), layout, axis_name=self.axis_name),
-            self.rule,
-            state,
-            as_context(self.rule, key, context),
-        )
+        keywords = checked_keywords(self.rule, context | {"key": key}, n)
+        return step_rows(Rows((block,), layout, axis_name=self.axis_name), self.rule, state, keywords)
 
     def __call__(self, update: PyTree, *, key: Array | None = None, **context: Any) -> PyTree:
         state = self.init(update, devices=lax.axis_size(self.axis_name))

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 
 def is_traced(value: Any) -> bool:
+    """Whether a value is known only when the program runs."""
     return isinstance(value, jax.core.Tracer)
 
 
@@ -68,26 +69,19 @@ def check_real(
 
 
 def check_finite(owner: str, name: str, value: Any) -> None:
+    """Refuses NaN and infinities, unless the value is traced or None."""
     check_real(owner, name, value, above=-math.inf, below=math.inf)
 
 
-def check_choice(owner: str, name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
+def check_choice(owner: str, name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuses a value that is none of the choices."""
+    if not isinstance(value, str | int) or value not in choices:
         _refuse_stack(owner, name, value)
         raise ValueError(f"{owner} has no {name}={value!r}; use one of {', '.join(map(repr, choices))}")
 
 
 def check_index(owner: str, index: int, size: int, of: str = "rows") -> int:
-    """Returns `index` counted from the start."""
+    """Returns `index` counted from the start, or refuses one that is out of range."""
     if not -size <= index < size:
         raise ValueError(f"{owner} got index={index} for {size} {of}; use an index from 0 to {size - 1}")
     return index % size
-
-
-def check_bound(owner: str, bound: str, holds: Callable[[int, int], bool], n: int, f: int) -> None:
-    """Refuses an `f` that `n` rows cannot tolerate, and names the largest that they can."""
-    if holds(n, f):
-        return
-    largest = max((fewer for fewer in range(min(f, n)) if holds(n, fewer)), default=None)
-    remedy = "add clients" if largest is None else f"use f <= {largest} or add clients"
-    raise ValueError(f"{owner} needs {bound}, got n={n}, f={f}; {remedy}")

@@ -2,43 +2,23 @@
 
 import dataclasses
 import functools
-import inspect
-import numbers
-import re
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core.components.checks import check_count, is_traced
-from jaxrobust.core.stack.layout import PyTree, Real, is_float
+from jaxrobust.core.components.fields import checked_value, leaf_names, nested, static
+from jaxrobust.core.stack.layout import PyTree, is_float
 from jaxrobust.core.stack.sharding import under_auto_axes
 
 REGISTRY: dict[str, type["Component"]] = {}
 
-_REAL_ANNOTATION = re.compile(r"\b(float|Real|Array)\b")
-
-
-def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Marks a real field that sets a shape, and so cannot be traced."""
-    return dataclasses.field(default=default, metadata={"leaf": False})
-
-
-def nested(*, default: Any = dataclasses.MISSING) -> Any:
-    """Marks a field that holds other components or pytrees of arrays."""
-    return dataclasses.field(default=default, metadata={"leaf": True})
-
-
-def _is_leaf(field: dataclasses.Field[Any]) -> bool:
-    return bool(field.metadata.get("leaf", _REAL_ANNOTATION.search(str(field.type))))
-
 
 def _register_pytree(cls: Any) -> None:
     # Not register_dataclass: jax 0.10.2 then confuses classes with equal fields, and runs the wrong program.
-    leaves = [field.name for field in dataclasses.fields(cls) if _is_leaf(field)]
-    statics = [field.name for field in dataclasses.fields(cls) if not _is_leaf(field)]
+    leaves = leaf_names(cls)
+    statics = [field.name for field in dataclasses.fields(cls) if field.name not in leaves]
 
     def flatten(component: Any) -> tuple[Any, Any]:
         children = [(jax.tree_util.GetAttrKey(name), getattr(component, name)) for name in leaves]
@@ -54,7 +34,7 @@ def _register_pytree(cls: Any) -> None:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, nested))
 class Component:
-    """The base of every stage. A subclass becomes a frozen dataclass and a pytree.
+    """The base of every stage and attack. A subclass becomes a frozen dataclass and a pytree.
 
     Fields annotated as `float` or an array are leaves, which can be vmapped and differentiated. All others
     are static. `class Krum(Aggregator, name="krum")` also gives the class a name on the command line.
@@ -62,7 +42,9 @@ class Component:
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
-    bound: ClassVar[str] = ""
+    bound: ClassVar[str] = ""  # such as "n >= 2f + 3"; every step checks it
+    needs: ClassVar[tuple[str, ...]] = ()  # the keywords that a step requires
+    takes: ClassVar[tuple[str, ...]] = ()  # and those that it uses if they are given
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -76,22 +58,7 @@ class Component:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if (
-                field.name == "f"
-                or field.type in (int, "int")
-                or (field.type == int | None and value is not None)
-            ):
-                least = 0 if field.name == "f" else None
-                self._set(field.name, check_count(self.name, field.name, value, least=least))
-            elif value is None and field.type in (float, Real):
-                raise TypeError(f"{self.name} needs a real number for {field.name}, got None")
-            elif not _is_leaf(field) and is_traced(value):
-                raise TypeError(
-                    f"{self.name} needs a concrete {field.name}, as it sets a shape; do not trace it"
-                )
-            elif _is_leaf(field) and isinstance(value, numbers.Real) and not isinstance(value, bool):
-                self._set(field.name, float(value))
+            self._set(field.name, checked_value(type(self), field.name, getattr(self, field.name)))
         self.check()
 
     def _set(self, field: str, value: Any) -> None:
@@ -100,41 +67,12 @@ class Component:
     def check(self) -> None:
         """Refuses bad hyperparameters. It runs on construction."""
 
-    def _check_keywords(self, context: dict[str, Any]) -> None:
-        """Runs before a step is jitted, while the hyperparameters are still concrete."""
+    def bounds(self) -> list[str]:
+        """The bounds in force, where they depend on the hyperparameters. By default, `bound`."""
+        return self.bound.split(", ") if self.bound else []
 
-
-def names_parameter(function: Callable[..., Any], name: str) -> bool:
-    """Whether a user's function has a parameter of this name that `functools.partial` has not filled."""
-    if isinstance(function, functools.partial) and name in function.keywords:
-        return False
-    try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # some builtins have no signature
-        return False
-
-
-def call_naming(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
-    """Calls a user's function with those of the offered keywords that its signature names."""
-    keywords = {name: value for name, value in offered.items() if names_parameter(function, name)}
-    try:
-        return function(*args, **keywords)
-    except TypeError as error:
-        from_inside = len(traceback.extract_tb(error.__traceback__)) > 1
-        if from_inside or "missing" not in str(error):
-            raise
-        offer = f", or use these names: {', '.join(offered)}" if offered else ""
-        raise TypeError(f"{error}; bind what is missing with functools.partial{offer}") from None
-
-
-def in_dtype(component: Any, dtype: Any) -> Any:
-    """The component with its real hyperparameters in the data's dtype, so that they promote nothing."""
-
-    def cast(leaf: Any) -> Any:
-        leaf = jnp.asarray(leaf)
-        return leaf.astype(dtype) if leaf.ndim == 0 or is_float(leaf.dtype) else leaf
-
-    return jax.tree.map(cast, component)
+    def _check_keywords(self, keywords: dict[str, Any]) -> None:
+        """Runs before a step is jitted, while hyperparameters and keywords are still concrete."""
 
 
 def _contents(value: Any) -> Iterator[Any]:
@@ -147,10 +85,44 @@ def _contents(value: Any) -> Iterator[Any]:
             yield from _contents(part)
 
 
-def check_keywords(component: Component, context: dict[str, Any]) -> None:
-    for part in _contents((component, context)):
-        if isinstance(part, Component):
-            part._check_keywords(context)
+def parts(value: Any) -> list[Component]:
+    """The components in `value`, at any depth, itself included."""
+    return [part for part in _contents(value) if isinstance(part, Component)]
+
+
+def declared(value: Any) -> set[str]:
+    """The keywords that any component in `value` needs or takes."""
+    return {name for part in parts(value) for name in (*part.needs, *part.takes)}
+
+
+class _Inherited:
+    def __init__(self, combine: Callable[[list[Any]], Any]) -> None:
+        self._combine = combine
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Component | None, owner: type) -> Any:
+        inner = parts(wrapper)[1:]
+        return self._combine([getattr(part, self._name) for part in inner if hasattr(part, self._name)])
+
+
+def inherited(combine: Callable[[list[Any]], Any] | None = None) -> Any:
+    """An attribute that a wrapper has from the components in its fields, as in `needs = inherited()`.
+
+    `combine` makes one value of theirs; by default it joins tuples of names.
+    """
+    return _Inherited(combine or (lambda names: tuple(dict.fromkeys(name for own in names for name in own))))
+
+
+def in_dtype(component: Any, dtype: Any) -> Any:
+    """The component with its real hyperparameters in the data's dtype, so that they promote nothing."""
+
+    def cast(leaf: Any) -> Any:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(dtype) if leaf.ndim == 0 or is_float(leaf.dtype) else leaf
+
+    return jax.tree.map(cast, component)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

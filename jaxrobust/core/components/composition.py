@@ -1,19 +1,51 @@
 """Stages made of other stages: chains, and the smooth version of a rule."""
 
 import dataclasses
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 
+from jaxrobust.core.components.attack import Attack, Attacker, as_attack, forge
 from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.component import nested
-from jaxrobust.core.components.stages import Aggregator, Context, Outcome, Stage, as_rule
+from jaxrobust.core.components.component import inherited
+from jaxrobust.core.components.context import Context
+from jaxrobust.core.components.fields import nested
+from jaxrobust.core.components.results import Forgery, Info, Outcome, merged
+from jaxrobust.core.components.running import run
+from jaxrobust.core.components.stages import Aggregator, Stage, as_rule, is_random
 from jaxrobust.core.stack.layout import Layout, PyTree, Real
 from jaxrobust.core.stack.rows import Rows
 
 
-class Chain(Stage):
+class _Wrapper(Stage):
+    needs = inherited()
+    per_client = inherited(any)
+    keeps_identity = inherited(all)
+    moves_with_data = inherited(all)
+
+
+def _states(state: PyTree, stages: tuple[Any, ...]) -> tuple[PyTree, ...]:
+    if not isinstance(state, tuple | list) or len(state) != len(stages):
+        raise ValueError(f"the state is not that of this chain of {len(stages)} stages; use its init")
+    return tuple(state)
+
+
+def _next_key(key: Any, stage: Any) -> Any:
+    """A lone random stage gets the caller's key itself."""
+    return jax.random.fold_in(key, 0x5EED) if key is not None and is_random(stage) else key
+
+
+def _joined(earlier: Info, later: Info, prefix: str) -> Info:
+    either = {
+        name: earlier[name] | later[name]
+        for name in ("rejected", "skipped")
+        if name in earlier.keys() & later
+    }
+    return merged({name: earlier[name] for name in earlier if name not in either}, later, prefix) | either
+
+
+class Chain(_Wrapper):
     """Stages in order. Its state is the tuple of theirs."""
 
     stages: tuple[Stage, ...] = nested()
@@ -28,7 +60,7 @@ class Chain(Stage):
                     f"{stage.name} returns one update, so it must come last; move {later[0].name} before it"
                 )
             stateful = next((other for other in later if other.per_client), None)
-            if stateful is not None and not stage.keeps_identity:
+            if stateful is not None and not getattr(stage, "keeps_identity", True):
                 raise ValueError(
                     f"{stateful.name} keeps state per client, but the rows after {stage.name} belong to no "
                     f"client; move {stateful.name} before it or drop one of them"
@@ -38,55 +70,102 @@ class Chain(Stage):
         return tuple(stage.initial_state(layout, n) for stage in self.stages)
 
     def _population(self, state: PyTree) -> int | None:
-        sizes = (stage._population(part) for stage, part in zip(self.stages, self._parts(state), strict=True))
+        sizes = map(lambda stage, own: stage._population(own), self.stages, _states(state, self.stages))
         return next((size for size in sizes if size is not None), None)
 
-    def _parts(self, state: PyTree) -> tuple[PyTree, ...]:
-        if not isinstance(state, tuple | list) or len(state) != len(self.stages):
-            raise ValueError(
-                f"the state is not that of this chain of {len(self.stages)} stages; use its init"
-            )
-        return tuple(state)
-
-    def _is_random(self) -> bool:
-        return any(stage._is_random() for stage in self.stages)
-
     def _run(self, rows: Rows, context: Context) -> Outcome:
-        outcome, states, key = Outcome(rows, ()), [], context.get("key")
-        for stage, state in zip(self.stages, self._parts(context.state), strict=True):
+        outcome, states, before = Outcome(rows, (), {}), [], ""
+        info: Info = {}
+        keywords = {"key": context.keywords.get("key")}
+        for stage, state in zip(self.stages, _states(context.state, self.stages), strict=True):
             if outcome.update is not None:
                 raise ValueError(f"a stage before {stage.name} returned one update; only the last stage may")
             try:
-                outcome = stage._run(outcome.rows, context.at(stage, state, key=key))
+                outcome = run(stage, outcome.rows, context.at(stage, state, **keywords))
             except ValueError as error:
-                if outcome.rows.n == rows.n:
+                if len(outcome.rows) == len(rows):
                     raise
-                reason = f"the stages before it turn {rows.n} rows into {outcome.rows.n}"
+                reason = f"the stages before it turn {len(rows)} rows into {len(outcome.rows)}"
                 raise ValueError(f"{error} ({reason})") from error
             states.append(outcome.state)
-            if stage._is_random() and key is not None:
-                key = jax.random.fold_in(key, 0x5EED)  # a lone random stage gets the caller's key itself
-        return outcome._replace(state=tuple(states))
+            info, before = _joined(info, outcome.info, before), stage.name
+            keywords["key"] = _next_key(keywords["key"], stage)
+            if not getattr(stage, "keeps_identity", True):
+                keywords["trusted"] = None
+        return outcome._replace(state=tuple(states), info=info)
 
 
-def chain(*stages: Any) -> Stage:
+class AttackChain(Attack):
+    """Attacks in order. Each after the first takes the rows of the one before it as the rows that it knows."""
+
+    needs = inherited()
+    uses_momentum = inherited(lambda each: bool(each and each[-1]))
+
+    stages: tuple[Attacker, ...] = nested()
+
+    def check(self) -> None:
+        if len({stage.f for stage in self.stages}) > 1:
+            counts = ", ".join(f"{stage.name} has f={stage.f}" for stage in self.stages)
+            raise ValueError(
+                f"the attacks of a chain are the same attackers', but {counts}; give all the same f"
+            )
+        if late := [stage.name for stage in self.stages[1:] if not isinstance(stage, Attack)]:
+            raise ValueError(
+                f"{late[0]} trains, and would drop the rows before it; put it first in the chain"
+            )
+
+    def initial_state(self, layout: Layout, n: int) -> PyTree:
+        return tuple(stage.initial_state(layout, self.f if i else n) for i, stage in enumerate(self.stages))
+
+    def forge(self, honest: Rows, context: Context) -> Forgery:
+        known, key, cohort = honest, context.keywords.get("key"), context.get("cohort")
+        states, model_state, before = [], None, ""
+        info: Info = {}
+        for stage, state in zip(self.stages, _states(context.state, self.stages), strict=True):
+            forgery = forge(stage, known, honest.layout, context.at(stage, state, key=key, honest=honest))
+            known, key = Rows.of(forgery.rows, cohort and cohort.forged), _next_key(key, stage)
+            states.append(forgery.state)
+            info, before = merged(info, forgery.info or {}, before), stage.name
+            model_state = model_state if forgery.model_state is None else forgery.model_state
+        return Forgery(forgery.rows, tuple(states), info, model_state)
+
+
+@overload
+def chain(*stages: Attacker) -> Attack: ...
+@overload
+def chain(*stages: Any) -> Stage: ...
+def chain(*stages: Any) -> Stage | Attack:
     """Runs stages in order, as one stage: pre-aggregators and sparsifiers, then at most one rule.
 
     It equals calling them one by one, but clipping and mixing never write the stack out. A plain callable
     may stand for any stage.
+
+    Attacks chain too, into one attack: each takes the rows of the one before it as the rows that it knows.
 
     >>> from jaxrobust import aggregators
     >>> rule = chain(aggregators.Clip(radius=2.0), aggregators.Median())
     >>> rule(jnp.array([1.0, 5.0, 9.0]))
     Array(2., dtype=float32)
     """
-    parts = map(as_rule, stages)
-    return Chain(
-        tuple(part for stage in parts for part in (stage.stages if isinstance(stage, Chain) else [stage]))
+    f = next((stage.f for stage in stages if isinstance(stage, Attacker)), None)
+    if f is None:
+        return Chain(_flattened(map(as_rule, stages)))
+    if rule := next((stage for stage in stages if isinstance(stage, Stage)), None):
+        raise TypeError(
+            f"a chain holds attacks or a defence, not both; pass {rule.name} to the round or as against="
+        )
+    return AttackChain(f, _flattened(s if isinstance(s, Attacker) else as_attack(s, f) for s in stages))
+
+
+def _flattened(stages: Any) -> tuple[Any, ...]:
+    return tuple(
+        part
+        for stage in stages
+        for part in (stage.stages if isinstance(stage, Chain | AttackChain) else [stage])
     )
 
 
-class Smooth(Stage):
+class Smooth(_Wrapper):
     """A rule whose choices are soft."""
 
     rule: Stage = nested()
@@ -101,12 +180,9 @@ class Smooth(Stage):
     def _population(self, state: PyTree) -> int | None:
         return self.rule._population(state)
 
-    def _is_random(self) -> bool:
-        return self.rule._is_random()
-
     def _run(self, rows: Rows, context: Context) -> Outcome:
         warm = dataclasses.replace(rows, temperature=jnp.asarray(self.temperature, rows.dtype))
-        outcome = self.rule._run(warm, context.at(self.rule, context.state))
+        outcome = run(self.rule, warm, context.at(self.rule, context.state))
         return outcome._replace(rows=dataclasses.replace(outcome.rows, temperature=rows.temperature))
 
 

@@ -57,3 +57,8 @@ def where_rows(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
         return jnp.where(condition.reshape(-1, *[1] * (second.ndim - 1)), first.astype(second.dtype), second)
 
     return jax.tree.map(pick, chosen, otherwise)
+
+
+def where_tree(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """One whole tree or the other."""
+    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), chosen, otherwise)

@@ -20,12 +20,22 @@ from jaxrobust.core.kernels.plain import passes
 from jaxrobust.core.kernels.shard import Formula, Shard
 from jaxrobust.core.numerics import joined, with_derivative_of
 from jaxrobust.core.stack import sharding
-from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.layout import Count, PyTree
 from jaxrobust.core.stack.rows import Rows
 
 Kernel = Callable[..., Any]
 
 _FEW_VALUES = 2**14  # on so few, every platform does best to join the leaves
+
+
+def with_counts(function: Kernel, *counts: Count) -> tuple[Kernel, tuple[Count, ...]]:
+    """A kernel or formula whose last arguments are `counts`, and the `args` to run it with.
+
+    Python ints are bound at once, so that they still prune a sorting network.
+    """
+    if all(isinstance(count, int) for count in counts):
+        return lambda *inputs: function(*inputs, *counts), ()
+    return function, tuple(jnp.asarray(count, jnp.int32) for count in counts)
 
 
 def _padded(array: Array, multiple: int) -> Array:
@@ -83,6 +93,7 @@ def _on_manual_axis(kernel: Kernel, summed: Any, rows: Rows, vectors: Sequence[A
 
 def on_devices(kernel: Kernel, summed: Any, rows: Rows, vectors: Sequence[Array], args: Sequence[Any]) -> Any:
     """Runs a kernel on each device's columns. `summed` says of each result whether to add it up, or else join it."""
+    rows = rows.absent_as_nan()
     if rows.axis_name is not None:
         return _on_manual_axis(kernel, summed, rows, vectors, args)
     if rows.d and (mesh := sharding.mesh_of(rows.blocks)) is not None:
@@ -127,24 +138,31 @@ def run_pass(
 def map_columns(
     formula: Formula, rows: Rows, *vectors: Array, args: Sequence[Any] = (), elementwise: bool = False
 ) -> Array:
-    """Applies a formula that maps an `(n, width)` tile to `(..., width)`, and returns `(..., d)`.
+    """Applies `formula(tile, *vectors, *args)`, from an `(n, width)` tile to `(..., width)`, and returns `(..., d)`.
 
-    `elementwise` says that the formula is one loop, which needs no temporary.
+    The formula gets the tile's own columns of each `(d,)` vector, and `args` whole; it may not close over traced
+    values. `elementwise` says that it is one loop, which needs no temporary.
     """
     read = functools.partial(kernels.map_columns, elementwise=elementwise)
     return run_pass(_as_kernel(read, formula, len(vectors)), rows, *vectors, args=args, derivative=formula)
 
 
-def sum_columns(formula: Formula, rows: Rows, *vectors: Array, derivative: Formula | None = None) -> Array:
-    """Adds up a formula's results over all tiles. Padding, which is zero in rows and vectors, must add nothing."""
+def sum_columns(
+    formula: Formula, rows: Rows, *vectors: Array, args: Sequence[Any] = (), derivative: Formula | None = None
+) -> Array:
+    """Adds up `formula(tile, *vectors, *args)` over all tiles. Columns of zeros must add nothing."""
     kernel = _as_kernel(kernels.sum_columns, formula, len(vectors))
-    return run_pass(kernel, rows, *vectors, summed=True, derivative=derivative or formula)
+    return run_pass(kernel, rows, *vectors, args=args, summed=True, derivative=derivative or formula)
 
 
 def to_stack(rows: Rows) -> PyTree:
-    """The rows as a pytree again, with their mixing applied."""
+    """The rows as a pytree again, with their mixing applied. Absent rows are NaN."""
+    rows = rows.absent_as_nan()
     if rows.axis_name is not None:
         return rows.layout.unflatten(map_columns(lambda tile: tile, rows))
     if rows.mixing is None:
         return rows.layout.from_blocks(rows.blocks)
-    return rows.layout.from_blocks([rows.mixing.apply(block.astype(rows.dtype)) for block in rows.blocks])
+    mesh = sharding.mesh_of(rows.blocks)
+    # Left free, XLA would gather the stack to mix it straight into the caller's client shards.
+    mixed = [sharding.as_block(rows.mixing.apply(block.astype(rows.dtype)), mesh) for block in rows.blocks]
+    return rows.layout.from_blocks(mixed)

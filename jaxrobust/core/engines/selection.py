@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from jaxrobust.core import kernels
 from jaxrobust.core.numerics import nan_as_inf, safe_divide
+from jaxrobust.core.stack.layout import Real
 
 _SATURATED = 40.0  # a sigmoid is 0 or 1 beyond it
 
@@ -13,6 +14,12 @@ _SATURATED = 40.0  # a sigmoid is 0 or 1 beyond it
 def kth_lowest(scores: Array, k: int | Array) -> Array:
     """The `k`-th lowest score along the last axis, counted from 1. It has no derivative."""
     return kernels.kth_lowest(lax.stop_gradient(scores), k)
+
+
+def median_of(scores: Array, count: int | Array) -> Array:
+    """The median of the `count` lowest scores, such as the norms of the rows that are present."""
+    ascending = jnp.sort(scores)
+    return ascending[(count - 1) // 2] / 2 + ascending[count // 2] / 2
 
 
 def _soft_lowest(scores: Array, k: int | Array, edge: Array, temperature: Array) -> Array:
@@ -34,7 +41,9 @@ def _soft_lowest(scores: Array, k: int | Array, edge: Array, temperature: Array)
         return jnp.where(finite, jax.nn.sigmoid(logits + shift), 0)
 
     def halve(step: Array, shift: Array) -> Array:
-        excess = jnp.sum(chosen(lax.stop_gradient(logits), shift), -1, keepdims=True) - k
+        excess = jnp.sum(chosen(lax.stop_gradient(logits), shift), -1, keepdims=True) - jnp.asarray(
+            k, scores.dtype
+        )
         return shift - jnp.sign(excess) * _SATURATED * 0.5 ** step.astype(shift.dtype)
 
     shift = lax.fori_loop(
@@ -62,12 +71,38 @@ def lowest(scores: Array, k: int | Array, temperature: Array | None = None) -> A
     return (chosen & (scores < jnp.inf)).astype(scores.dtype)
 
 
+def _raised(terms: Array, valid: Array, power: Real) -> Array:
+    """terms^power, up to a common factor that keeps it from overflowing or vanishing."""
+    largest = jnp.where(valid, jnp.max(terms, axis=1), jnp.inf)
+    typical = kth_lowest(largest, jnp.sum(valid) // 2 + 1)
+    scale = jnp.ldexp(jnp.ones_like(typical), -jnp.frexp(typical)[1])  # a power of two leaves ties exact
+    power = jnp.asarray(power, terms.dtype)
+    ceiling = (jnp.finfo(terms.dtype).max ** 0.5) ** jnp.minimum(1 / lax.stop_gradient(power), 1.99)
+    base = jnp.minimum(terms * scale, ceiling)
+    return jnp.where(base > 0, jnp.where(base > 0, base, 1) ** power, 0)
+
+
+def sum_where(distances: Array, counted: Array, *, power: Real | None = None) -> Array:
+    """Each row's sum of the `counted` distances. It never overflows, and is infinite only for a row of NaN.
+
+    With `power` it is the sum of their powers, up to a factor that all rows share.
+    """
+    valid, terms = ~jnp.isnan(distances[:, 0]), jnp.where(counted, distances, 0)
+    sums = jnp.sum(terms if power is None else _raised(terms, valid, power), axis=1)
+    return jnp.where(valid, jnp.minimum(sums, jnp.finfo(sums.dtype).max), jnp.inf)
+
+
+def sum_of_lowest(distances: Array, k: int | Array, *, power: Real | None = None) -> Array:
+    """As `sum_where`, over the `k` lowest distances of each row."""
+    return sum_where(distances, lowest(distances, k) > 0, power=power)
+
+
 def normalised(weights: Array) -> Array:
     """Weights that sum to 1 along the last axis, or all zero."""
     return safe_divide(weights, jnp.sum(weights, axis=-1, keepdims=True))
 
 
-def relaxed(weights: Array, scores: Array, k: int, temperature: Array | None) -> Array:
+def relaxed(weights: Array, scores: Array, k: int | Array, temperature: Array | None) -> Array:
     """Smooths a combinatorial choice of rows by blending in a soft choice of the `k` lowest scores."""
     if temperature is None:
         return weights

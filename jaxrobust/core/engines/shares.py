@@ -1,4 +1,4 @@
-"""From the weights that a rule gave its rows to each original client's share."""
+"""From what a rule made of its rows, which may be mixtures, to the clients who sent them."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +21,13 @@ def _fingerprints(tile: Array, positions: Array) -> Array:
 
 def client_shares(original: Rows, weights: Array, sources: Array | None) -> Array:
     """Shares that sum to 1, or all zero. Equal rows split theirs equally, whichever of them a tie went to."""
-    shares = normalised(compose(weights[None], sources)[0])
+    shares = normalised(original.where_present(compose(weights[None], sources)[0], 0))
     hashes = sum_columns(_fingerprints, original, jnp.arange(original.d, dtype=jnp.uint32))
-    return matmul(normalised((hashes[:, None] == hashes[None]).astype(shares.dtype)), shares)
+    equal = original.where_present(hashes[:, None] == hashes[None], False)
+    return original.where_present(matmul(normalised(equal.astype(shares.dtype)), shares), 0)
+
+
+def rejected_clients(rows: Rows, rejected: Array) -> Array:
+    """The original clients that have no part in any of the `rows` that were kept."""
+    kept = rows.where_present(~rejected, False).astype(rows.dtype)
+    return jnp.equal(compose(kept[None], None if rows.sources is None else jnp.abs(rows.sources))[0], 0)

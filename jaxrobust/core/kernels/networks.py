@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core.numerics import add_up, nan_as_inf, split_rows
@@ -29,6 +30,14 @@ def sorted_rows(exchange: Callable[[Array, Array], tuple[Array, Array]], tile: A
     for i, j in comparators(len(rows)):
         rows[i], rows[j] = exchange(rows[i], rows[j])
     return rows
+
+
+def mean_of_window(ascending: Sequence[Array], start: int | Array, stop: int | Array) -> Array:
+    """The mean of `ascending[start:stop]`, for ends that may be traced."""
+    if isinstance(start, int) and isinstance(stop, int):
+        return add_up(ascending[start:stop]) / (stop - start)
+    inside = (jnp.where((start <= rank) & (rank < stop), row, 0) for rank, row in enumerate(ascending))
+    return add_up(inside) / jnp.asarray(stop - start, ascending[0].dtype)
 
 
 def mean_of_nearest(ascending: Sequence[Array], centre: Array, count: int) -> Array:

@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxrobust.core.kernels import split_columns
 
 PyTree: TypeAlias = Any
 Real: TypeAlias = float | Array
+Mask: TypeAlias = ArrayLike | Sequence[bool] | None  # which rows are present; None for all
+Count: TypeAlias = int | Array  # a number of rows, which is traced when some may be absent
 
 
 def is_float(dtype: Any) -> bool:
@@ -91,6 +95,7 @@ class Layout:
 
     @staticmethod
     def of_update(update: PyTree) -> "Layout":
+        """The layout of one update, which has no client axis."""
         return Layout.of(outline(update, 1))[0]
 
     @property
@@ -110,6 +115,7 @@ class Layout:
         return dataclasses.replace(self, dtypes=tuple(map(working_dtype, self.dtypes)))
 
     def zeros(self, *leading: int) -> PyTree:
+        """An update of zeros or, given a number of rows, a stack of them."""
         pairs = zip(self.shapes, self.dtypes, strict=True)
         return self.treedef.unflatten([jnp.zeros((*leading, *shape), dtype) for shape, dtype in pairs])
 
@@ -135,4 +141,13 @@ class Layout:
         parts = zip(blocks, self.shapes, self.dtypes, strict=True)
         return self.treedef.unflatten(
             [block.reshape(*block.shape[:-1], *shape).astype(dtype) for block, shape, dtype in parts]
+        )
+
+
+def check_rows_like(layout: Layout, result: PyTree, owner: str) -> None:
+    found, _ = Layout.of(result)
+    if (found.treedef, found.shapes) != (layout.treedef, layout.shapes):
+        raise ValueError(
+            f"{owner} must return a stack whose rows have shapes {layout.shapes} in the tree {layout.treedef}, "
+            f"but got rows of {found.shapes} in {found.treedef}"
         )

@@ -13,7 +13,7 @@ class Mixing(NamedTuple):
 
     matrix: Array  # (rows, stored rows), or its diagonal alone
     usable: Array  # the other stored rows count as zero, since zero times infinity is NaN
-    void: Array | None = None  # rows that are NaN
+    nan_rows: Array | None = None
     picked: Array | None = None  # if the matrix only copies rows, their indices
 
     @property
@@ -30,7 +30,7 @@ class Mixing(NamedTuple):
         )
 
     def with_nan_rows(self, tile: Array) -> Array:
-        return tile if self.void is None else jnp.where(self.void[:, None], jnp.nan, tile)
+        return tile if self.nan_rows is None else jnp.where(self.nan_rows[:, None], jnp.nan, tile)
 
     def of_stored_rows(self, weights: Array) -> Array:
         """The weights of the stored rows in a weighted sum of the mixed ones."""

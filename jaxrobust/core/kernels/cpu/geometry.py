@@ -38,11 +38,11 @@ def _row_as_centre(shard: Shard, index: Array) -> Array:
     return as_centre(row, shard.d)
 
 
-def _central_in_a_sample(shard: Shard) -> Array:
+def _central_in_a_sample(shard: Shard, count: int | Array) -> Array:
     """The row nearest the median in a few evenly spaced columns of the largest leaf."""
     block = max(shard.blocks, key=lambda block: block.shape[1])
     sample = shard.read(block[:, :: max(1, block.shape[1] // _SAMPLE_COLUMNS)])
-    median = jnp.sort(sample, axis=0)[(len(sample) - 1) // 2]
+    median = jnp.sort(sample, axis=0)[(count - 1) // 2]
     return jnp.argmin(nan_as_inf(jnp.sum(jnp.abs(sample - median[None]), axis=1)))
 
 
@@ -58,7 +58,7 @@ def _better_centre(matrix: Array, index: Array) -> Array:
     return jnp.where(better.any(), jnp.argmin(jnp.where(better, crowding, jnp.inf)), index)
 
 
-def centred_products(shard: Shard, *columns: Array, origin: bool) -> tuple[Array, Array]:
+def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: bool) -> tuple[Array, Array]:
     """Centres on a row inside the majority.
 
     A sample of columns nearly always finds one. The products themselves show when attackers fooled the sample,
@@ -73,7 +73,7 @@ def centred_products(shard: Shard, *columns: Array, origin: bool) -> tuple[Array
         matrix = sum_tiles(formula, shard, [_row_as_centre(shard, index), *columns], tiles)
         return passes + 1, index, _better_centre(matrix[:n, :n], index), matrix
 
-    guess = _central_in_a_sample(shard)
+    guess = _central_in_a_sample(shard, count)
     empty = lax.full_like(guess, 0, shard.dtype, (n + origin, n + origin))
     start: tuple[Array, ...] = (jnp.zeros_like(guess), guess - 1, guess, empty)
     _, index, _, matrix = lax.while_loop(

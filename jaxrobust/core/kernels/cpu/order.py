@@ -12,6 +12,7 @@ from jaxrobust.core.kernels.cpu import bisection
 from jaxrobust.core.kernels.cpu.fusion import stored
 from jaxrobust.core.kernels.cpu.tiling import map_columns
 from jaxrobust.core.kernels.plain import order as plain
+from jaxrobust.core.kernels.plain.order import Rank
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import add_up, matmul, nan_as_inf, split_rows
 
@@ -38,15 +39,16 @@ def count_rows(mask: Array, dtype: Any) -> Array:
     return add_up([matmul(jnp.ones(depth, dtype), folded), *last])
 
 
-def _window_by_network(start: int, stop: int, tile: Array) -> Array:
-    return add_up(networks.sorted_rows(_exchange, tile)[start:stop]) / (stop - start)
+def _window_by_network(start: Rank, stop: Rank, tile: Array) -> Array:
+    return networks.mean_of_window(networks.sorted_rows(_exchange, tile), start, stop)
 
 
-def _window_by_bisection(start: int, stop: int, tile: Array) -> Array:
-    edges = bisection.values_at(tile, sorted({start, stop - 1}))
+def _window_by_bisection(start: Rank, stop: Rank, tile: Array) -> Array:
+    edges = bisection.values_at(tile, plain.edge_ranks(start, stop))
     low, high = edges[0], edges[-1]
-    if stop - start <= 2:
+    if isinstance(stop - start, int) and stop - start <= 2:
         return add_up(edges) / len(edges)
+    start, stop = jnp.asarray(start, tile.dtype), jnp.asarray(stop, tile.dtype)
     up_to_low, below_high = tile <= low[None], tile < high[None]
     total = matmul(jnp.ones(len(tile), tile.dtype), jnp.where(below_high & ~up_to_low, tile, 0))
     total += low * (count_rows(up_to_low, tile.dtype) - start) + high * (
@@ -55,25 +57,25 @@ def _window_by_bisection(start: int, stop: int, tile: Array) -> Array:
     return jnp.where(low == high, low, total / (stop - start))
 
 
-def window_mean(shard: Shard, *, start: int, stop: int) -> Array:
+def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
     few = shard.n <= NETWORK_LIMIT
     formula = functools.partial(_window_by_network if few else _window_by_bisection, start, stop)
     return map_columns(formula, shard, elementwise=few)
 
 
-def nearest_mean(shard: Shard, centre: Array, *, count: int) -> Array:
+def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
+    if shard.n > NETWORK_LIMIT or not isinstance(count, int):
+        return map_columns(
+            lambda tile, centre: plain.mean_by(nearest_shares(tile, centre, count), tile), shard, centre
+        )
+
     def by_network(tile: Array, centre: Array) -> Array:
         return networks.mean_of_nearest(networks.sorted_rows(_exchange, tile), centre, count)
 
-    def by_bisection(tile: Array, centre: Array) -> Array:
-        shares = nearest_shares(tile, centre, count=count)
-        return matmul(jnp.ones(len(tile), tile.dtype), shares * jnp.where(shares > 0, nan_as_inf(tile), 0))
-
-    few = shard.n <= NETWORK_LIMIT
-    return map_columns(by_network if few else by_bisection, shard, centre, elementwise=few)
+    return map_columns(by_network, shard, centre, elementwise=True)
 
 
-def _values_at(tile: Array, ranks: Sequence[int]) -> list[Array]:
+def _values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
     if len(tile) > NETWORK_LIMIT:
         return list(bisection.values_at(tile, ranks))
     return [stored(functools.partial(_window_by_network, rank, rank + 1), tile) for rank in ranks]
@@ -87,18 +89,18 @@ def _count(compare: Callable[[Array, Array], Array], tile: Array, edge: Array) -
     return add_up(compare(nan_as_inf(row), edge).astype(tile.dtype) for row in split_rows(tile))
 
 
-def window_shares(tile: Array, *, start: int, stop: int) -> Array:
+def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
     def part_at(tile: Array, edge: Array) -> Array:
         return plain.part_inside(_count(jnp.less, tile, edge), _count(jnp.equal, tile, edge), start, stop)
 
-    values, edges = nan_as_inf(tile), _values_at(tile, sorted({start, stop - 1}))
+    values, edges = nan_as_inf(tile), _values_at(tile, plain.edge_ranks(start, stop))
     shares = ((values > edges[0][None]) & (values < edges[-1][None])).astype(tile.dtype)
     for edge in edges:
         shares = jnp.where(values == edge[None], stored(part_at, tile, edge)[None], shares)
-    return jnp.divide(shares, stop - start)
+    return shares / jnp.asarray(stop - start, tile.dtype)
 
 
-def nearest_shares(tile: Array, centre: Array, *, count: int) -> Array:
+def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     return plain.nearest_shares_by(_values_at, count_rows, tile, centre, count)
 
 

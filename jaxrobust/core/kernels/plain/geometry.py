@@ -39,14 +39,14 @@ def products_about(
     return product(jnp.where(columns[0][None] > 0, offsets, 0) if columns else offsets)
 
 
-def centred_products(shard: Shard, *columns: Array, origin: bool) -> tuple[Array, Array]:
+def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: bool) -> tuple[Array, Array]:
     """`products_about` a centre that no minority of the rows can move, and that centre.
 
-    It is the coordinate-wise median. Without one, an offset that the rows share would cost their distances
-    every digit.
+    It is the coordinate-wise median of the `count` rows that are present. Without one, an offset that the rows
+    share would cost their distances every digit.
     """
-    middle = (shard.n - 1) // 2
-    centre = as_centre(window_mean(shard, start=middle, stop=middle + 1), shard.d)
+    middle = (count - 1) // 2
+    centre = as_centre(window_mean(shard, middle, middle + 1), shard.d)
     return sum_columns(
         functools.partial(products_about, self_product, origin), shard, centre, *columns
     ), centre

@@ -9,9 +9,12 @@ from jax import Array, lax
 from jaxrobust.core.kernels import networks
 from jaxrobust.core.kernels.plain.passes import map_columns
 from jaxrobust.core.kernels.shard import Shard
-from jaxrobust.core.numerics import add_up, nan_as_inf
+from jaxrobust.core.numerics import matmul, nan_as_inf
 
 NETWORK_LIMIT = 32  # rows; a network reads the stack once where a sort copies it, but compiles slowly
+
+
+Rank = int | Array
 
 
 def _exchange(first: Array, second: Array) -> tuple[Array, Array]:
@@ -25,18 +28,27 @@ def _ascending(tile: Array) -> list[Array] | Array:
     return rows
 
 
-def window_mean(shard: Shard, *, start: int, stop: int) -> Array:
+def _window(values: list[Array] | Array, start: Rank, stop: Rank) -> Array:
+    if isinstance(values, list):
+        return networks.mean_of_window(values, start, stop)
+    if isinstance(start, int) and isinstance(stop, int):
+        return jnp.sum(values[start:stop], axis=0) / (stop - start)
+    ranks = jnp.arange(len(values), dtype=jnp.int32)[:, None]
+    total = jnp.sum(jnp.where((start <= ranks) & (ranks < stop), values, 0), axis=0)
+    return total / jnp.asarray(stop - start, total.dtype)
+
+
+def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
     """In each column, the mean of `sorted(values)[start:stop]`."""
-
-    def mean(tile: Array) -> Array:
-        window = _ascending(tile)[start:stop]
-        return (add_up(window) if isinstance(window, list) else jnp.sum(window, axis=0)) / (stop - start)
-
-    return map_columns(mean, shard)
+    return map_columns(lambda tile: _window(_ascending(tile), start, stop), shard)
 
 
-def nearest_mean(shard: Shard, centre: Array, *, count: int) -> Array:
+def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
     """In each column, the mean of the `count` values nearest `centre`. Ties go to the lower value."""
+    if not isinstance(count, int):
+        return map_columns(
+            lambda tile, centre: mean_by(nearest_shares(tile, centre, count), tile), shard, centre
+        )
 
     def mean(tile: Array, centre: Array) -> Array:
         values = _ascending(tile)
@@ -50,9 +62,19 @@ def nearest_mean(shard: Shard, centre: Array, *, count: int) -> Array:
     return map_columns(mean, shard, centre)
 
 
-def values_at(tile: Array, ranks: Sequence[int]) -> list[Array]:
+def mean_by(shares: Array, tile: Array) -> Array:
+    return matmul(jnp.ones(len(tile), tile.dtype), shares * jnp.where(shares > 0, nan_as_inf(tile), 0))
+
+
+def values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
     values = _ascending(tile)
-    return [values[rank] for rank in ranks]
+    return [values[rank] if isinstance(rank, int) else _window(values, rank, rank + 1) for rank in ranks]
+
+
+def edge_ranks(start: Rank, stop: Rank) -> list[Rank]:
+    """The first and last rank of a window, or its only one."""
+    is_single = isinstance(start, int) and isinstance(stop, int) and stop == start + 1
+    return [start] if is_single else [start, stop - 1]
 
 
 def count_rows(mask: Array, dtype: Any) -> Array:
@@ -60,29 +82,30 @@ def count_rows(mask: Array, dtype: Any) -> Array:
     return jnp.sum(mask, axis=0, dtype=dtype)
 
 
-def part_inside(before: Array, equal: Array, start: int, stop: int) -> Array:
+def part_inside(before: Array, equal: Array, start: Rank, stop: Rank) -> Array:
     """The part of `equal` tied values, ranked from `before` on, that falls in the window."""
+    start, stop = jnp.asarray(start, before.dtype), jnp.asarray(stop, before.dtype)
     inside = jnp.minimum(before + equal, stop) - jnp.maximum(before, start)
     return jnp.maximum(inside, 0) / jnp.maximum(equal, 1)
 
 
-def window_shares(tile: Array, *, start: int, stop: int) -> Array:
+def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
     """Each value's share of its column's `window_mean`."""
-    values, edges = nan_as_inf(tile), values_at(tile, sorted({start, stop - 1}))
+    values, edges = nan_as_inf(tile), values_at(tile, edge_ranks(start, stop))
     shares = ((values > edges[0][None]) & (values < edges[-1][None])).astype(tile.dtype)
     for edge in edges:
         below, tied = values < edge[None], values == edge[None]
         part = part_inside(count_rows(below, tile.dtype), count_rows(tied, tile.dtype), start, stop)
         shares = jnp.where(tied, part[None], shares)
-    return jnp.divide(shares, stop - start)
+    return shares / jnp.asarray(stop - start, tile.dtype)
 
 
 def nearest_shares_by(
-    values_at: Callable[[Array, Sequence[int]], list[Array]],
+    values_at: Callable[[Array, Sequence[Rank]], list[Array]],
     count_rows: Callable[[Array, Any], Array],
     tile: Array,
     centre: Array,
-    count: int,
+    count: Rank,
 ) -> Array:
     values = nan_as_inf(tile)
     gaps = nan_as_inf(jnp.abs(values - centre[None]))
@@ -93,10 +116,10 @@ def nearest_shares_by(
         equal = count_rows(tied, tile.dtype)
         shares = jnp.where(tied, part_inside(before, equal, 0, count)[None], shares)
         before += equal
-    return shares / count
+    return shares / jnp.asarray(count, tile.dtype)
 
 
-def nearest_shares(tile: Array, centre: Array, *, count: int) -> Array:
+def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     """Each value's share of its column's `nearest_mean`."""
     return nearest_shares_by(values_at, count_rows, tile, centre, count)
 

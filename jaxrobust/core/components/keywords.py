@@ -1,0 +1,127 @@
+"""Checks on the keywords of a step, so that none is misread or swallowed."""
+
+import difflib
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust.core.components.checks import check_real, is_traced
+from jaxrobust.core.components.component import Component, declared, parts
+from jaxrobust.core.components.context import KEYWORDS, Context
+from jaxrobust.core.stack.layout import PyTree
+
+OFFERED = "offered"  # holds keywords that a stage may read or leave
+
+_SYNONYMS = {"mask": "present", "rng": "key", "seed": "key", "ids": "client_ids", "round": "round_index"}
+
+
+def is_users(value: Any) -> bool:
+    """Whether `value` holds a user's own component, which may read keywords that it does not declare."""
+    return any(not type(part).__module__.startswith("jaxrobust.") for part in parts(value))
+
+
+def understood(stage: Component, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Keywords that are meant for several receivers, in a form that a step of this stage accepts."""
+    known = {*KEYWORDS, *declared(stage)}
+    usable = {name: value for name, value in keywords.items() if name == "loss" or not callable(value)}
+    others = {name: usable.pop(name) for name in usable.keys() - known}
+    return usable | {OFFERED: others} if others and is_users(stage) else usable
+
+
+def refuse(owner: str, stages: Any, name: str, known: Collection[str]) -> None:
+    holder = next((part for part in parts(stages) if name in vars(part)), None)
+    close = _SYNONYMS.get(name) or next(iter(difflib.get_close_matches(name, sorted(known), 1)), None)
+    if holder is not None:
+        remedy = f"it goes to the constructor, as in {type(holder).__name__}({name}=...)"
+    elif close is not None:
+        remedy = f"did you mean {close}?"
+    else:
+        remedy = f"use one of {', '.join(KEYWORDS)}, or add it to the needs of a stage of your own"
+    raise TypeError(f"{owner} takes no keyword {name!r}; {remedy}")
+
+
+def as_array(values: Any) -> Any:
+    """An array that stays concrete under an outer jit, so that it can be checked."""
+    return (jnp if any(map(is_traced, jax.tree.leaves(values))) else np).asarray(values)
+
+
+def checked_mask(owner: str, name: str, present: Any, size: int) -> Any:
+    mask = as_array(present)
+    if mask.dtype != bool or mask.shape != (size,):
+        raise ValueError(
+            f"{owner} needs {name} to be {size} booleans, one for each row, got {mask.dtype} of shape "
+            f"{mask.shape}; pass a mask, not indices or weights"
+        )
+    return mask
+
+
+def check_key(owner: str, key: Any) -> None:
+    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    if np.ndim(key) != 0 if is_typed else (getattr(key, "dtype", None) != np.uint32 or np.ndim(key) != 1):
+        raise TypeError(f"{owner} needs one random key, got key={key!r}; pass key=jax.random.key(seed)")
+
+
+def checked_keywords(
+    owner: Component, keywords: dict[str, Any], size: int, also: Collection[str] = ()
+) -> dict[str, Any]:
+    """The keywords of a step on `size` rows, as jit takes them. `also` are further names that are known."""
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    readers = (owner, keywords.get("against") if "against" in also else None)
+    known = {*KEYWORDS, *declared(readers), *also}
+    for name in sorted(keywords.keys() - known - {OFFERED}):
+        if not is_users(readers) or isinstance(keywords[name], str):
+            refuse(f"a step of {owner.name}", owner, name, known)
+    for name in ("client_ids", "weights"):
+        if isinstance(keywords.get(name), list | tuple | range):
+            keywords[name] = as_array(keywords[name])
+    if "key" in keywords:
+        check_key(owner.name, keywords["key"])
+    if "present" in keywords:
+        keywords["present"] = checked_mask(owner.name, "present", keywords["present"], size)
+    if callable(keywords.get("loss")):
+        keywords["loss"] = jax.tree_util.Partial(keywords["loss"])
+    weights: Any = keywords.get("weights")
+    if "present" in keywords and np.shape(weights) == (size,):  # an absent client may claim anything
+        hidden = is_traced(weights) or is_traced(keywords["present"])
+        weights = None if hidden else np.asarray(weights)[np.asarray(keywords["present"])]
+    check_real(owner.name, "weights", weights, least=0, below=math.inf)
+    for part in parts(readers):
+        part._check_keywords(keywords)
+    return keywords
+
+
+def open_context(owner: Component, state: PyTree, keywords: dict[str, Any]) -> Context:
+    own = {name: value for name, value in keywords.items() if name != OFFERED}
+    return Context(owner.name, state, keywords.get(OFFERED, {}) | own)
+
+
+def refuse_unread(
+    owner: Component, keywords: Collection[str], context: Context, also: Collection[str] = ()
+) -> None:
+    """After a step was traced, refuses the keywords that nothing declared or read."""
+    known = {*KEYWORDS, *declared(owner), *context.read, *also}
+    for name in sorted(set(keywords) - known - {OFFERED}):
+        refuse(f"a step of {owner.name}", owner, name, known)
+
+
+def on_present_rows(stack: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, dict[str, Any]] | None:
+    """If the mask is concrete, the shapes of the present rows alone and the keywords of a step on them."""
+    if "present" not in keywords or is_traced(keywords["present"]):
+        return None
+    mask = np.asarray(keywords["present"])
+    if not mask.any():
+        raise ValueError(
+            "no row is present; pass a mask with at least one True, or trace it to skip the step"
+        )
+    rest = {
+        name: value for name, value in keywords.items() if name not in ("present", "client_ids", "rule_state")
+    }
+    if (weights := rest.pop("weights", None)) is not None:
+        forged = np.ones(max(0, len(weights) - len(mask)), bool)  # an attack's weights cover these too
+        rest["weights"] = (weights if is_traced(weights) else np.asarray(weights))[np.append(mask, forged)]
+    count = int(mask.sum())
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), stack), rest

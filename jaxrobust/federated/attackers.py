@@ -1,0 +1,231 @@
+"""The attackers' side of a round: what they know, and how their rows replace honest ones."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust.attacks import TrainingAttack
+from jaxrobust.core.components.attack import Attacker, Cohort, Total, as_sent, attack_context, concluded
+from jaxrobust.core.components.component import compiled, declared, parts
+from jaxrobust.core.components.population import where_rows
+from jaxrobust.core.components.results import Forgery, Info
+from jaxrobust.core.functions import join_stacks
+from jaxrobust.core.numerics import safe_divide
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
+from jaxrobust.federated.client import Trained
+from jaxrobust.federated.clients import client_ids, keywords_for, make_client, model_of, with_momentum
+from jaxrobust.federated.model_state import as_reports
+from jaxrobust.federated.placement import map_clients
+from jaxrobust.federated.reporting import reported
+from jaxrobust.federated.server import ALWAYS_SUPPLIED, server_rate
+from jaxrobust.federated.state import Exchange, Setup, rows_at
+
+
+def _trains(attack: Any) -> bool:
+    return "clients" in declared(attack) or any(isinstance(part, TrainingAttack) for part in parts(attack))
+
+
+def reads_honest_rows(attack: Attacker) -> bool:
+    return type(attack).forge is not TrainingAttack.forge
+
+
+class Memory(NamedTuple):
+    """The attack's own state and, if it trains, the last change of the global model."""
+
+    own: PyTree
+    last_update: PyTree
+
+    @staticmethod
+    def of(attack: Any, stored: PyTree) -> "Memory":
+        if not _trains(attack):
+            return Memory(stored, None)
+        has_both = isinstance(stored, dict) and stored.keys() == set(Memory._fields)
+        return Memory(**stored) if has_both else Memory((), stored)
+
+    def stored(self) -> PyTree:
+        """As a run saves it: either part alone, if there is only that."""
+        if self.last_update is None:
+            return self.own
+        return self._asdict() if jax.tree.leaves(self.own) else self.last_update
+
+
+def first_memory(attack: Attacker, layout: Layout, known: int) -> PyTree:
+    return Memory(attack.initial_state(layout, known), layout.zeros() if _trains(attack) else None).stored()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coalition:
+    """The attackers' own clients, which an attack gets in a round as `context["clients"]`."""
+
+    _setup: Setup
+    _shared: tuple[Any, dict[str, Any]]
+    _own: tuple[PyTree, Array, Array]
+    _count: int | Array
+
+    def map(self, function: Callable[..., PyTree], *each: PyTree) -> PyTree:
+        """Stacks `function(client, *rows)` over the `f` attackers, where `rows` are its own of the stacks `each`."""
+
+        def one(shared: Any, own: Any) -> PyTree:
+            (model, knowledge), ((batches, key, index), rows) = shared, own
+            client = make_client(
+                self._setup, model, batches, key, index=index, attackers=self._count, **knowledge
+            )
+            return function(client, *rows)
+
+        return map_clients(one, self._shared, (self._own, each), self._setup.chunk_size, self._setup.mesh)
+
+    def forge(self, function: Callable[..., PyTree], *each: PyTree) -> Forgery:
+        """As `map`, for a function that returns an update or what `client.fit` does."""
+        result = self.map(function, *each)
+        return (
+            Forgery(result.update, model_state=result.model_state)
+            if isinstance(result, Trained)
+            else Forgery(result)
+        )
+
+
+class _Move(NamedTuple):
+    """What the attackers' places hold after the attack."""
+
+    rows: PyTree
+    model_states: PyTree
+    forged: Array  # which of those rows are forged
+    own_state: PyTree
+    momentum: PyTree
+    info: Info
+
+
+def _coalition(
+    setup: Setup, exchange: Exchange, places: Any, cohort: Cohort | None, last_update: PyTree
+) -> Coalition:
+    weights, f = exchange.context.get("weights"), len(exchange.keys.clients[places])
+    if cohort is None:
+        share = f / exchange.size if weights is None else jnp.sum(weights[places]) / jnp.sum(weights)
+    else:
+        weights = jnp.ones(exchange.size) if weights is None else jnp.asarray(weights, float)
+        theirs = jnp.sum(jnp.where(cohort.forged, weights[places], 0))
+        share = safe_divide(theirs, theirs + jnp.sum(jnp.where(cohort.honest, weights, 0)))
+    knowledge = {
+        "boost": safe_divide(1, share * server_rate(setup, exchange.state)),
+        "last_update": last_update,
+    }
+    own = rows_at(exchange.batches, places), exchange.keys.clients[places], jnp.arange(f)
+    count = f if cohort is None else jnp.maximum(jnp.sum(cohort.forged), 1)
+    return Coalition(setup, (model_of(exchange.state), knowledge), own, count)
+
+
+def _keywords(
+    setup: Setup, attack: Attacker, exchange: Exchange, places: Any, cohort: Cohort | None
+) -> dict[str, Any]:
+    keywords = keywords_for((attack, setup.rule, setup.sparsifier), exchange, *ALWAYS_SUPPLIED)
+    if cohort is not None:  # an attack simulates the server on all the places, followed by its own f
+        for name, values in {"client_ids": client_ids(exchange), "weights": keywords.get("weights")}.items():
+            keywords[name] = None if values is None else jnp.append(values, jnp.asarray(values)[places])
+    return keywords | {
+        "key": exchange.keys.attack,
+        "against": setup.rule,
+        "rule_state": exchange.state.rule,
+        "sparsifier": setup.sparsifier and setup.sparsifier.without_state(),
+        "sparsifier_key": exchange.keys.sparsifier,
+    }
+
+
+def _forge(
+    known: PyTree, attack: Attacker, state: PyTree, keywords: dict[str, Any], clients: Any, mask: Any
+) -> Any:
+    context = attack_context(attack, state, keywords, getattr(clients, "n", clients))
+    honest = None if known is None else Rows.of(known, mask)
+    forgery = concluded(attack, honest, Layout.of_update(keywords["params"]), context)
+    return *forgery, forgery.model_state
+
+
+_compiled_forge = compiled(_forge)
+
+
+def _attack_move(
+    setup: Setup, attack: Attacker, exchange: Exchange, places: Any, cohort: Cohort | None, honest: _Move
+) -> _Move:
+    memory = Memory.of(attack, exchange.state.attack)
+    keywords = _keywords(setup, attack, exchange, places, cohort)
+    if setup.knowledge == "own":
+        known, mask = honest.rows, cohort and cohort.forged
+    else:
+        known = exchange.updates if cohort else rows_at(exchange.updates, slice(exchange.size - attack.f))
+        mask = cohort and cohort.honest
+    forge = _compiled_forge
+    if _trains(attack):  # clients hold the loss, which is no array, so these are traced in place
+        forge, keywords["clients"] = _forge, _coalition(setup, exchange, places, cohort, memory.last_update)
+    rows, state, info, model_state = forge(
+        known, attack, honest.own_state, keywords, cohort or Total(exchange.size), mask
+    )
+
+    skipped = jnp.asarray(info.get("skipped", False))
+    forged = ~skipped & (jnp.ones(attack.f, bool) if cohort is None else cohort.forged)
+    momentum = honest.momentum
+    if attack.uses_momentum:
+        rows, momentum = with_momentum(setup, exchange, rows, places, cohort and forged)
+    rows = as_sent(rows, attack_context(attack, (), keywords, cohort or exchange.size))
+    model_states = (
+        honest.model_states if model_state is None else as_reports(model_state, honest.model_states)
+    )
+    if cohort is not None:
+        rows, model_states = where_rows(forged, (rows, model_states), (honest.rows, honest.model_states))
+    return _Move(rows, model_states, forged, state, momentum, info)
+
+
+def _places(exchange: Exchange, f: int) -> tuple[Any, Cohort | None]:
+    """Where the attackers' `f` rows go, and, if the masks say so, which rows count."""
+    if exchange.attackers is None:
+        return slice(exchange.size - f, exchange.size), None
+    present = jnp.ones(exchange.size, bool) if exchange.present is None else jnp.asarray(exchange.present)
+    attackers = present & exchange.attackers
+    places = jnp.argsort(~attackers, stable=True)[:f]
+    return places, Cohort(present & ~attackers, attackers[places])
+
+
+def attack_phase(setup: Setup, attack: Attacker | None, exchange: Exchange) -> Exchange:
+    if attack is None or attack.f == 0:
+        return exchange._replace(metrics=exchange.metrics | {"attackers": jnp.zeros(exchange.size, bool)})
+    places, cohort = _places(exchange, attack.f)
+    memory, state = Memory.of(attack, exchange.state.attack), exchange.state
+    own = memory.own
+    if _trains(attack) and not jax.tree.leaves(own):  # a state without arrays is not stored
+        own = attack.initial_state(Layout.of_update(state.params), attack.f)
+    if Layout.of(exchange.updates)[1] == exchange.size:
+        rows, model_states = rows_at((exchange.updates, exchange.model_states), places)
+    else:  # attackers that did no honest work send the model state back as they got it
+        rows = None
+        model_states = jax.tree.map(
+            lambda leaf: jnp.broadcast_to(leaf, (attack.f, *leaf.shape)), state.model_state
+        )
+    honest = _Move(rows, model_states, jnp.zeros(attack.f, bool), own, state.momentum, {})
+
+    if setup.active is None:
+        move = _attack_move(setup, attack, exchange, places, cohort, honest)
+    else:
+        attacking = jax.jit(lambda: _attack_move(setup, attack, exchange, places, cohort, honest))
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attacking).info)
+        move = lax.cond(setup.active(state.round), attacking, lambda: honest._replace(info=blank))
+
+    if cohort is None:
+        others, model_states = rows_at((exchange.updates, exchange.model_states), slice(places.start))
+        updates = join_stacks(others, move.rows)
+        model_states = jax.tree.map(lambda *rows: jnp.concatenate(rows), model_states, move.model_states)
+    else:
+        updates, model_states = jax.tree.map(
+            lambda leaf, new: leaf.at[places].set(new, unique_indices=True),
+            (exchange.updates, exchange.model_states),
+            (move.rows, move.model_states),
+        )
+    forged = {"attackers": jnp.zeros(exchange.size, bool).at[places].set(move.forged)}
+    return exchange._replace(
+        state=state._replace(attack=memory._replace(own=move.own_state).stored(), momentum=move.momentum),
+        updates=updates,
+        model_states=model_states,
+        metrics=reported(exchange.metrics, "attack", move.info) | forged,
+    )

@@ -1,0 +1,80 @@
+"""Model state, such as BatchNorm statistics, counters and random keys, on its way to the clients and back."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust.core.components import stages
+from jaxrobust.core.components.population import where_tree
+from jaxrobust.core.stack.layout import Layout, PyTree, is_float
+
+
+def is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key))
+
+
+def with_own_keys(model_state: PyTree, key: Array) -> PyTree:
+    """The state with its random keys made the client's own, so that clients do not share their dropout masks."""
+
+    def own(leaf: Array) -> Array:
+        salt = jax.random.bits(key, dtype=jnp.uint32)
+        return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), salt).reshape(leaf.shape)
+
+    return jax.tree.map(lambda leaf: own(leaf) if is_key(leaf) else leaf, model_state)
+
+
+def as_reports(poisoned: PyTree, like: PyTree) -> PyTree:
+    """One model state for all attackers, or a stack of them, as a stack like `like`."""
+    expected: Any = jax.tree.structure(like)
+    if expected != jax.tree.structure(poisoned):
+        raise ValueError(
+            f"the attack sent the model state {jax.tree.structure(poisoned)}, but the model has "
+            f"{expected}; start from context.model_state"
+        )
+    return jax.tree.map(
+        lambda new, old: old if is_key(old) else jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape),
+        poisoned,
+        like,
+    )
+
+
+def _changes(old: Array, reports: Array) -> Array:
+    """Integers travel as their change, which a float holds exactly long after it cannot hold the count."""
+    if old.dtype == bool:
+        return reports.astype(float)
+    return jnp.where(reports >= old, (reports - old).astype(float), -(old - reports).astype(float))
+
+
+def _restored(old: Array, reports: Array, change: Array) -> Array:
+    if old.dtype == bool:
+        return jnp.round(change).astype(bool)
+    steps = jnp.round(jnp.abs(change)).astype(old.dtype)
+    reported = _changes(old[None], reports) == change[None]  # then it is exact at any size
+    exact = jnp.take_along_axis(reports, jnp.argmax(reported, axis=0)[None], axis=0)[0]
+    return jnp.where(reported.any(axis=0), exact, jnp.where(change < 0, old - steps, old + steps))
+
+
+def next_model_state(rule: stages.Stage, before: PyTree, reports: PyTree, keywords: dict[str, Any]) -> PyTree:
+    """Statistics skip the optimiser and have a rule of their own, so that a variance stays positive.
+
+    Random keys stay the server's.
+    """
+
+    def as_rows(old: Array, new: Array) -> Array | None:
+        return None if is_key(old) else new if is_float(old.dtype) else _changes(old[None], new)
+
+    stack = jax.tree.map(as_rows, before, reports)
+    if not jax.tree.leaves(stack):
+        return before
+    result, _, info = stages.step(rule, stack, rule.initial_state(*Layout.of(stack)), keywords)
+    results = iter(jax.tree.leaves(result))
+
+    def restored(old: Array, new: Array) -> Array:
+        if is_key(old):
+            return old
+        return next(results).astype(old.dtype) if is_float(old.dtype) else _restored(old, new, next(results))
+
+    after = jax.tree.map(restored, before, reports)
+    return where_tree(info["skipped"], before, after) if "skipped" in info else after

@@ -1,0 +1,233 @@
+"""One round as a pure function, in phases that other algorithms can reuse."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxrobust.core.components.attack import Attacker, as_attack
+from jaxrobust.core.components.callables import call_naming, requires_parameter
+from jaxrobust.core.components.checks import check_count, is_traced
+from jaxrobust.core.components.component import declared
+from jaxrobust.core.components.context import KEYWORDS
+from jaxrobust.core.components.keywords import as_array, check_key, checked_mask, refuse
+from jaxrobust.core.components.population import check_client_ids, where_tree
+from jaxrobust.core.components.results import Info
+from jaxrobust.core.stack.layout import Layout, Mask, PyTree, outline
+from jaxrobust.federated import clients, server
+from jaxrobust.federated.attackers import Memory, attack_phase, first_memory, reads_honest_rows
+from jaxrobust.federated.client import Trained
+from jaxrobust.federated.model_state import is_key, next_model_state
+from jaxrobust.federated.optimizers import warn_of_restarting_schedule
+from jaxrobust.federated.state import Exchange, Keys, RoundState, Setup
+
+
+def _count_clients(batches: PyTree) -> int:
+    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batches)}
+    if len(sizes) != 1 or () in sizes:
+        raise ValueError(f"batches must share one leading client axis, got leading sizes {sorted(sizes)}")
+    return sizes.pop()[0]
+
+
+class Round:
+    """What `make_round` returns. All its methods are pure: jit, scan, vmap or differentiate them.
+
+    `step` is `begin`, `train`, `compress`, `attack`, `aggregate` and `finish`, in that order.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    def init(
+        self, params: PyTree, batches: PyTree, *, model_state: PyTree = None, population: int | None = None
+    ) -> RoundState:
+        """The state before the first round. Pass `population` if steps will be given `client_ids`."""
+        setup, n = self._setup, _count_clients(batches)
+        population = n if population is None else check_count("a round", "population", population, least=n)
+        params, model_state = jax.tree.map(
+            lambda x: x if is_key(x) else jnp.asarray(x, jnp.result_type(x)), (params, model_state)
+        )
+        layout, attack = Layout.of_update(params), self._attacker(params, batches)
+        if setup.client_optimizer is not None:
+            warn_of_restarting_schedule(setup.client_optimizer(jnp.zeros((), jnp.int32)), params)
+        return RoundState(
+            params,
+            model_state,
+            setup.server_optimizer.init(params),
+            None if setup.momentum is None else layout.widened().zeros(population),
+            None if setup.sparsifier is None else setup.sparsifier.initial_state(layout, population),
+            attack and first_memory(attack, layout, attack.f if setup.knowledge == "own" else n - attack.f),
+            setup.rule.initial_state(layout, population),
+            jnp.zeros((), jnp.int32),
+        )
+
+    def step(
+        self,
+        state: RoundState,
+        batches: PyTree,
+        *,
+        key: Array,
+        client_ids: Array | None = None,
+        weights: Array | None = None,
+        root_batch: PyTree = None,
+        present: Mask = None,
+        attackers: Mask = None,
+        **context: Any,
+    ) -> tuple[RoundState, Info]:
+        """Runs one round on a stack of batches, one for each client, and returns the next state and the metrics.
+
+        `client_ids` says who the clients are in the population. `weights` are their example counts, which only the
+        plain means use. `root_batch` is the server's own. `present` marks the clients that answer, and `attackers`
+        the Byzantine ones, at most `attack.f`; by default those are the last `attack.f`. Other keywords go to the
+        stages that need them.
+        """
+        exchange = self.begin(
+            state, batches, key=key, client_ids=client_ids, weights=weights, root_batch=root_batch,
+            present=present, attackers=attackers, **context,
+        )  # fmt: skip
+        return self.finish(self.aggregate(self.attack(self.compress(self.train(exchange)))))
+
+    def begin(self, state: RoundState, batches: PyTree, *, key: Array, **keywords: Any) -> Exchange:
+        """Checks the arguments, which are those of `step`, and gathers the stages' context."""
+        setup, n = self._setup, _count_clients(batches)
+        check_key("a round", key)
+        client_key, *others = jax.random.split(key, 6)
+        keys = Keys(jax.random.split(client_key, n), *others)
+        given = {name: value for name, value in keywords.items() if value is not None}
+        present, attackers = (
+            checked_mask("a round", name, given.pop(name), n) if name in given else None
+            for name in ("present", "attackers")
+        )
+        attack = self._attacker(state.params, batches)
+        stages = (setup.rule, setup.sparsifier, setup.state_rule, attack)
+        for name in given.keys() - {*KEYWORDS, *declared(stages)}:
+            refuse("a round", stages, name, [*KEYWORDS, "attackers", *declared(stages)])
+        given |= {name: as_array(given[name]) for name in given.keys() & {"client_ids", "weights"}}
+        self._check_ids(state, given.get("client_ids"), n)
+        attackers = _checked_attackers(attack, attackers, present, n)
+        context = server.server_context(setup, state, given.pop("root_batch", None), keys.root) | given
+        if attackers is not None:  # some rules trust one row, and here no place is always honest
+            context["trusted"] = jnp.argmax(~attackers if present is None else present & ~attackers)
+        return Exchange(state, state, batches, context, keys, present, attackers, {})
+
+    def train(
+        self, exchange: Exchange, work: Callable[..., Trained] | None = None, each: PyTree = None
+    ) -> Exchange:
+        """The clients compute their updates. Attackers in the last places do so only if the attack may need it.
+
+        `work(client)` replaces `client.fit(client.batches)`, and returns what that does. With `each`, a stack with a
+        row for every client, it is called as `work(client, row)`.
+        """
+        setup, attack = self._setup, self._attacker(exchange.state.params, exchange.batches)
+        count = exchange.size
+        if attack is not None and exchange.attackers is None and setup.active is None:
+            count -= 0 if setup.knowledge == "own" and reads_honest_rows(attack) else attack.f
+        return clients.train(setup, exchange, count, work, each)
+
+    def compress(self, exchange: Exchange) -> Exchange:
+        """The updates pass the clients' momentum and the sparsifier."""
+        return clients.compress(self._setup, exchange)
+
+    def attack(self, exchange: Exchange) -> Exchange:
+        """The attackers' rows take their places, so that `updates` is what the server receives."""
+        return attack_phase(self._setup, self._attacker(exchange.state.params, exchange.batches), exchange)
+
+    def aggregate(self, exchange: Exchange) -> Exchange:
+        """The rule turns `updates` into one `update`."""
+        return server.aggregate(self._setup, exchange)
+
+    def finish(self, exchange: Exchange) -> tuple[RoundState, Info]:
+        """The server applies `update` and aggregates the model state, unless the rule skipped the round."""
+        setup, state = self._setup, exchange.state
+        change, optimizer = server.optimizer_step(setup, state, exchange.update)
+        keywords = clients.keywords_for(setup.state_rule, exchange, "weights", "round_index")
+        keywords |= {
+            "key": exchange.keys.model_state,
+            "present": exchange.present,
+            "params": None,
+            "client_ids": None,
+        }
+        model_state = next_model_state(setup.state_rule, state.model_state, exchange.model_states, keywords)
+        memory = Memory.of(setup.attack, state.attack)
+        last_update = memory.last_update
+        if last_update is not None:
+            last_update = jax.tree.map(lambda new, old: new.astype(old.dtype), change, last_update)
+        after = (optax.apply_updates(state.params, change), optimizer, model_state, last_update)
+        if "skipped" in exchange.metrics:
+            before = (state.params, state.optimizer, state.model_state, memory.last_update)
+            after = where_tree(exchange.metrics["skipped"], before, after)
+        state = state._replace(
+            params=after[0], optimizer=after[1], model_state=after[2], round=state.round + 1
+        )
+        return state._replace(attack=memory._replace(last_update=after[3]).stored()), self._metrics(exchange)
+
+    def _metrics(self, exchange: Exchange) -> Info:
+        metrics = exchange.metrics | {"client_ids": clients.client_ids(exchange)}
+        shares = metrics.get("weights", jnp.full(exchange.size, jnp.nan))
+        if exchange.attackers is None:
+            attack = self._attacker(exchange.state.params, exchange.batches)
+            first = exchange.size - (attack.f if attack else 0)
+            return metrics | {
+                "loss": jnp.mean(exchange.losses[:first]),
+                "byzantine_weight": jnp.sum(shares[first:]),
+            }
+        present = jnp.ones(exchange.size, bool) if exchange.present is None else jnp.asarray(exchange.present)
+        honest = present & ~exchange.attackers
+        return metrics | {
+            # Attackers have trained honestly too, so a round of them alone still has a loss.
+            "loss": jnp.mean(exchange.losses, where=honest | ~honest.any()),
+            "byzantine_weight": jnp.sum(shares, where=exchange.attackers),
+            "present": present,
+        }
+
+    def _attacker(self, params: PyTree, batches: PyTree) -> Attacker | None:
+        """The attack as a component. A plain callable is traced to learn its `f`."""
+        attack, n = self._setup.attack, _count_clients(batches)
+        if attack is not None and not isinstance(attack, Attacker):
+
+            def forge(honest: PyTree, params: PyTree, batch: PyTree) -> PyTree:
+                ids, key = jnp.arange(n), jax.random.key(0)
+                further = {"round_index": ids[0], "present": ids >= 0, "client_ids": ids, "root_batch": batch}
+                further |= {"server_update": params, "loss": lambda params, batch: jnp.zeros(())}
+                needed = {name: value for name, value in further.items() if requires_parameter(attack, name)}
+                return call_naming(
+                    attack, honest, key=key, n=n, against=self._setup.rule, params=params, **needed
+                )
+
+            batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), batches)
+            return as_attack(attack, Layout.of(jax.eval_shape(forge, outline(params, n), params, batch))[1])
+        found: Attacker | None = attack
+        return found
+
+    def _population(self, state: RoundState) -> int | None:
+        if state.momentum is not None:
+            return len(jax.tree.leaves(state.momentum)[0])
+        sizes = [
+            self._setup.rule._population(state.rule),
+            self._setup.sparsifier and self._setup.sparsifier._population(state.sparsifier),
+        ]
+        return next((size for size in sizes if size), None)
+
+    def _check_ids(self, state: RoundState, client_ids: Any, n: int) -> None:
+        population = self._population(state)
+        if client_ids is None and population not in (None, n):
+            raise ValueError(f"the state is for {population} clients and this round has {n}; pass client_ids")
+        check_client_ids(client_ids, population)
+
+
+def _checked_attackers(attack: Attacker | None, attackers: Any, present: Any, n: int) -> Any:
+    """The attackers as a mask, if any mask was given."""
+    f = 0 if attack is None else attack.f
+    if f > n or (f == n and attackers is None):
+        raise ValueError(f"the attack has f={f}, but batches holds {n} clients; include the attackers' own")
+    if attackers is None:
+        return None if present is None else jnp.arange(n) >= n - f
+    if attack is not None and not is_traced(attackers) and (count := np.sum(np.asarray(attackers))) > f:
+        raise ValueError(
+            f"attackers marks {count} clients, but the attack has f={f}; raise f to the most there can be"
+        )
+    return jnp.asarray(attackers)

@@ -1,0 +1,130 @@
+"""Drawing a round's clients and batches inside the program."""
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust.core.components.checks import check_count, check_real
+from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.federated.data import ClientData
+
+
+class Draw(NamedTuple):
+    """The arguments of one `Round.step`."""
+
+    batches: PyTree
+    client_ids: Array | None
+    weights: Array | None
+    root_batch: PyTree
+
+
+class MaskedDraw(NamedTuple):
+    """As `Draw`, for a round in which attackers stand anywhere and clients may be absent."""
+
+    batches: PyTree
+    client_ids: Array
+    weights: Array | None
+    root_batch: PyTree
+    present: Array | None
+    attackers: Array | None
+
+
+def attackers_in_proportion(attackers: int, sampled: int, population: int) -> int:
+    """The attackers' share of a round of `sampled` clients: at least one, if there are any."""
+    return max(round(sampled * attackers / population), min(attackers, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """How a round is drawn. Each client's examples are drawn uniformly, with replacement.
+
+    Args:
+        batch_size: Examples in a batch.
+        local_steps: Batches for each client, under FedAvg.
+        clients: Clients in a round, drawn without replacement; all by default.
+        attackers: How many of the population, the last ones, are attackers. With 0, an attack takes over
+            whichever clients are drawn last.
+        attackers_per_round: How many of those fill the last places of each round; in proportion by default.
+            With `"random"`, the clients are drawn from the whole population, and the attack's `f` must be the most
+            attackers that a round can hold.
+        weighted: Whether clients report their numbers of examples, which the plain means then use.
+        dropout: The probability that a drawn client does not answer. With it, or with random attackers, the clients
+            come in a random order.
+    """
+
+    batch_size: int
+    local_steps: int | None = None
+    clients: int | None = None
+    attackers: int = 0
+    attackers_per_round: int | Literal["random"] | None = None
+    weighted: bool = False
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        counts = {"batch_size": 1, "local_steps": 1, "clients": 1, "attackers": 0, "attackers_per_round": 0}
+        for name, least in counts.items():
+            if (value := getattr(self, name)) is not None and (name, value) != (
+                "attackers_per_round",
+                "random",
+            ):
+                check_count("Sampler", name, value, least=least)
+        check_real("Sampler", "dropout", self.dropout, least=0, below=1)
+
+    def _attackers_in_round(self, population: int) -> int:
+        """How many attackers a round holds or, if that is random, the most."""
+        if self.clients is None:
+            return self.attackers
+        if self.attackers_per_round == "random":
+            return min(self.attackers, self.clients)
+        if self.attackers_per_round is not None:
+            return self.attackers_per_round
+        return attackers_in_proportion(self.attackers, self.clients, population)
+
+    def _draw_clients(self, population: int, key: Array) -> Array | None:
+        clients = population if self.clients is None else self.clients
+        honest, bad = population - self.attackers, self._attackers_in_round(population)
+        if self.attackers_per_round == "random":
+            if max(clients, self.attackers) > population:
+                raise ValueError(
+                    f"the population of {population} is smaller than clients or attackers; lower them"
+                )
+            return jax.random.permutation(key, population)[:clients]
+        if self.clients is None and not self.dropout:
+            return None
+        if bad > self.attackers or not 0 <= clients - bad <= honest:
+            raise ValueError(
+                f"cannot draw {clients - bad} honest clients from {honest} and {bad} attackers from "
+                f"{self.attackers}; lower clients or attackers_per_round"
+            )
+        honest_key, attacker_key = jax.random.split(key)
+        attackers = honest + jax.random.permutation(attacker_key, self.attackers)[:bad]
+        ids = jnp.concatenate([jax.random.permutation(honest_key, honest)[: clients - bad], attackers])
+        return jax.random.permutation(jax.random.fold_in(key, 0x5AFE), ids) if self.dropout else ids
+
+    def draw(self, data: ClientData, key: Array) -> Draw | MaskedDraw:
+        """One round's clients and their batches, as a named tuple of the arguments of `Round.step`."""
+        who_key, batch_key, root_key = jax.random.split(key, 3)
+        ids = self._draw_clients(len(data.sizes), who_key)
+        starts, sizes = (
+            jnp.asarray(column)[... if ids is None else ids] for column in (data.starts, data.sizes)
+        )
+        shape = (self.batch_size,) if self.local_steps is None else (self.local_steps, self.batch_size)
+
+        def examples_at(indices: Array) -> PyTree:
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf)[indices], data.examples)
+
+        places = starts[:, None] + jax.random.randint(
+            batch_key, (len(sizes), math.prod(shape)), 0, sizes[:, None]
+        )
+        batches = examples_at(jnp.asarray(data.order)[places].reshape(len(sizes), *shape))
+        root = None if data.root is None else examples_at(jax.random.choice(root_key, data.root, shape))
+        weights = sizes.astype(float) if self.weighted else None
+        if ids is None or not (self.dropout or self.attackers_per_round == "random"):
+            return Draw(batches, ids, weights, root)
+        answers = jax.random.uniform(jax.random.fold_in(key, 0xD209), ids.shape) >= self.dropout
+        attackers = ids >= len(data.sizes) - self.attackers if self.attackers else None
+        return MaskedDraw(batches, ids, weights, root, answers if self.dropout else None, attackers)
