@@ -1,8 +1,10 @@
 """What in a lowered program an accelerator refuses, or runs slowly."""
 
 import math
+import re
 
 import jax
+import jax.extend
 from jax.extend.mlir import ir
 
 _MANY_VALUES = 2**22  # no work on n x n matrices comes near it
@@ -58,3 +60,16 @@ def faults(function, *arguments, platform, rows):
         if op.name in ("stablehlo.case", "stablehlo.if") and len(op.regions) > 1 and reads_much(*op.regions):
             found.add("a branch around a pass")
     return found
+
+
+def calls_the_host(jitted, *arguments):
+    """Whether the program has a callback, in the kernels of any platform."""
+
+    def within(jaxpr):
+        return any(
+            re.search("callback|debug_print", equation.primitive.name)
+            or any(map(within, jax.extend.core.jaxprs_in_params(equation.params)))
+            for equation in jaxpr.eqns
+        )
+
+    return within(jitted.trace(*arguments).jaxpr)

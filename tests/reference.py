@@ -105,18 +105,21 @@ def flame(x, params=0.0):
     return clip(x, np.median(norms(x)))[labels == np.bincount(labels).argmax()].mean(axis=0)
 
 
-def signguard(x, columns):
+def signguard(x, columns, authors=False):
     part = x[:, columns]
     features = np.stack([(part > 0).mean(1), (part == 0).mean(1), (part < 0).mean(1)], axis=1)
     features /= np.maximum(features.max(axis=0), 1e-300)
     labels = (
-        MeanShift(bandwidth=estimate_bandwidth(features, quantile=0.5), cluster_all=False)
+        MeanShift(
+            bandwidth=estimate_bandwidth(features, quantile=0.5), cluster_all=False, bin_seeding=authors
+        )
         .fit(features)
         .labels_
     )
     typical = np.median(norms(x))
     kept = (labels == np.bincount(labels[labels >= 0]).argmax()) & (norms(x) > 0.1 * typical)
-    return clip(x, typical)[kept & (norms(x) < 3 * typical)].mean(axis=0)
+    radius = np.sort(norms(x))[(len(x) - 1) // 2] if authors else typical
+    return clip(x, radius)[kept & (norms(x) < 3 * typical)].mean(axis=0)
 
 
 def foolsgold_weights(histories):

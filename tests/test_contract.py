@@ -13,6 +13,7 @@ import jaxrobust as jr
 from jaxrobust import aggregators, attacks, sparsify
 from jaxrobust.core.components.component import REGISTRY
 from tests.catalogue import ATTACKS, KEY, RULES, TRANSFORMS, build, context_for, normal
+from tests.lowered import calls_the_host
 
 
 def largest_f(name, n):
@@ -139,16 +140,27 @@ def test_awkward_trees_trace_under_strict_promotion_and_export(name):
         "empty": jnp.ones((11, 0)),
         "wide": jax.ShapeDtypeStruct((11, 300_000), jnp.float32),
     }
+    function = jax.jit(lambda stack: run(stack, component))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        exported = jax.export.export(jax.jit(lambda stack: run(stack, component)), platforms=["cuda", "tpu"])(
-            stack
-        )
-    assert "callback" not in exported.mlir_module()
+        assert not calls_the_host(function, stack)
+        exported = jax.export.export(function, platforms=["cuda", "tpu"])(stack)
     result = exported.out_tree.unflatten(exported.out_avals)
     skipped = 0 if name in RULES else 1
     assert jax.tree.map(lambda x: (x.shape[skipped:], x.dtype), result) == jax.tree.map(
         lambda x: (x.shape[1:], x.dtype), stack
     )
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda rows: jax.pure_callback(np.sum, rows[0], rows),
+        lambda rows: (jax.debug.print("{}", rows), rows[0])[1],
+        lambda rows: jax.lax.cond(rows[0] > 0, lambda: jax.debug.callback(print), lambda: None) or rows[0],
+    ],
+)
+def test_the_check_finds_a_callback(rule):
+    assert calls_the_host(jax.jit(jr.chain(rule)), np.ones(3, np.float32))
 
 
 @pytest.mark.parametrize("name", ATTACKS)

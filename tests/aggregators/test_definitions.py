@@ -10,11 +10,17 @@ import jaxrobust as jr
 from jaxrobust import aggregators
 from jaxrobust.core.engines.sampling import spread_sample
 from tests import reference
-from tests.catalogue import KEY, RULES, build, context_for, normal
+from tests.catalogue import KEY, RULES, build, context_for, names, normal
 
 N, F, D = 12, 2, 9
 DEPENDS_ON_ORDER = {"bulyan", "mda", "monna", "condense"}
 HAS_A_SCALE = {"clip", "clipped_mean", "centered_clipping", "sign_majority"}
+# These depend on a random draw, so each has a test of its own. Every other stage must have a reference.
+OWN_TEST = {
+    "condense": "test_condense_mixes_the_median_and_the_own_row",
+    "signguard": "test_signguard_matches_sklearn_mean_shift",
+    "bucketing": "test_bucketing_averages_a_partition",
+}
 # The kappa of Allouah et al. 2023, "Fixing by mixing".
 RATIO = F / (N - 2 * F)
 KAPPA = {
@@ -35,6 +41,11 @@ def sample(seed):
     return x
 
 
+@pytest.mark.parametrize("name", names(jr.Aggregator, jr.PreAggregator))
+def test_every_stage_has_a_definition(name):
+    assert name in reference.STAGES or OWN_TEST[name] in globals()
+
+
 @pytest.mark.parametrize("name", sorted({*RULES, *reference.STAGES}))
 def test_definition_and_properties(name, x64):
     stage = build(name, **({"noise_multiplier": 0.0} if name == "flame" else {}))
@@ -51,7 +62,7 @@ def test_definition_and_properties(name, x64):
     for seed in range(20):
         x, rng = sample(seed), np.random.default_rng(seed)
         result, weights = step(x)
-        if name in reference.STAGES:
+        if name not in OWN_TEST:
             assert_allclose(
                 result, reference.STAGES[name](x), atol=1e-5 if name == "geometric_median" else 1e-9
             )
@@ -97,6 +108,15 @@ def test_signguard_matches_sklearn_mean_shift():
         assert_allclose(
             aggregators.signguard(x, key=KEY), reference.signguard(x.astype(float), columns), atol=1e-5
         )
+
+
+def test_the_authors_signguard_reads_a_contiguous_tenth_from_binned_seeds():
+    start = int(jax.random.randint(KEY, (), 0, 3600))
+    for seed in range(6):
+        x = normal(16, 4000, seed=seed) + 0.1
+        x[:3, start : start + 400] -= 0.8
+        expected = reference.signguard(x.astype(float), np.arange(start, start + 400), authors=True)
+        assert_allclose(aggregators.signguard(x, key=KEY, variant="authors"), expected, atol=1e-5)
 
 
 def test_sampled_coordinates_are_equally_likely():

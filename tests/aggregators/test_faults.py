@@ -86,14 +86,33 @@ def test_an_impossible_setting_is_refused(rule, n, message):
         rule(np.zeros((n, 2)), key=KEY)
 
 
-@pytest.mark.parametrize("name", [name for name in RULES if name not in ("mean", "finite_mean")])
-def test_a_claimed_weight_never_reaches_a_robust_rule(name):
+@pytest.mark.parametrize("name", RULES)
+def test_a_claimed_weight_reaches_the_plain_means_alone(name):
     x = normal(11, 2)
-    traced = jax.make_jaxpr(lambda weights: build(name)(x, weights=weights, **context_for(x)))(np.ones(11))
-    call = traced.eqns[-1]
-    inner = call.params["jaxpr"].jaxpr
-    weights = inner.invars[[variable is traced.jaxpr.invars[0] for variable in call.invars].index(True)]
-    assert all(variable is not weights for equation in inner.eqns for variable in equation.invars)
+    program = jax.jit(lambda weights: build(name)(x, weights=weights, **context_for(x))).lower(np.ones(11))
+    is_read = "@main(%arg0" in program.as_text()  # jit drops an argument that its result does not depend on
+    assert is_read == (name in ("mean", "finite_mean"))
+
+
+@pytest.mark.parametrize("n", [10, 40])
+def test_a_large_row_costs_the_others_no_digits(n):
+    for power in range(1, 19):
+        x = np.random.default_rng(6).normal(size=(n, 100))
+        x[:2] *= 10.0**power
+        z = np.median(x, axis=0)
+        for _ in range(100):
+            z = np.average(x, axis=0, weights=1 / reference.norms(x - z))
+        assert_allclose(
+            aggregators.geometric_median(x.astype(np.float32)), z, atol=1e-3, err_msg=f"1e{power}"
+        )
+
+
+@pytest.mark.parametrize("name", ["multi_krum", "bulyan", "nnm"])
+def test_small_rows_are_told_apart_down_to_the_stated_limit(name):
+    x, scale = normal(11, 8), np.float32(2.0**-50)  # about 1e-15
+    assert_allclose(build(name)(x * scale) / scale, build(name)(x), atol=1e-6)
+    with jax.enable_x64():
+        assert_allclose(build(name)(x.astype(float) * 1e-25) / 1e-25, build(name)(x), atol=1e-6)
 
 
 def test_the_input_is_not_overwritten():

@@ -35,6 +35,8 @@ def test_min_max_and_min_sum_reach_the_edge_at_any_scale(scale):
     assert_array_equal(np.sign(x.mean(axis=0) - far), np.sign(MEAN))
     summed = np.asarray(attacks.min_sum(x, f=1), float)[0]
     assert_allclose(np.sum((x - summed) ** 2), (between**2).sum(axis=1).max(), rtol=1e-5)
+    least = np.asarray(attacks.min_sum(x, f=1, limit="least"), float)[0]
+    assert_allclose(np.sum((x - least) ** 2), (between**2).sum(axis=1).min(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("known", [9, 4])

@@ -97,6 +97,24 @@ def test_neurotoxin_avoids_the_busiest_coordinates():
     assert_allclose(flat(sent), descend(TARGETS + SHIFT, keep=np.array([1, 0, 0, 1, 1])), atol=1e-6)
 
 
+def test_the_authors_neurotoxin_avoids_each_layers_largest_clean_gradient():
+    sizes = np.abs(FLAT_G - TARGETS.mean(axis=(0, 1)))
+    keep = np.hstack([sizes[part] < sizes[part].max() for part in LAYERS])
+    sent = attacks.neurotoxin(client(), poison=poison, avoided=0.5, variant="authors")
+    assert_allclose(flat(sent), descend(TARGETS + SHIFT, keep=keep), atol=1e-6)
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.02, 0.3])
+def test_a_share_that_is_no_whole_number_holds_on_average(fraction):
+    trigger, inputs = attacks.PixelTrigger(target=1, fraction=fraction), normal(4000, 32, 9)
+    labels, keys = np.zeros(32, int), jax.random.split(KEY, len(inputs))
+    for poisoned in (
+        jax.vmap(lambda x: trigger((x, labels)))(inputs),
+        jax.vmap(lambda key: trigger((inputs[0], labels), key=key))(keys),
+    ):
+        assert_allclose(poisoned[1].mean(), fraction, atol=1e-3)
+
+
 def test_label_flip_trains_on_the_mapped_labels():
     counting = Client(lambda w, batch: w[batch[1]].sum(), jnp.zeros(3), (np.zeros(3), np.array([0, 0, 1])))
     assert_array_equal(attacks.label_flip(counting, classes=3), [0, 1, 2])

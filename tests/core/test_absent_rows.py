@@ -124,7 +124,7 @@ def test_a_plain_function_must_name_the_mask():
 
 def test_what_cannot_take_a_mask_says_so():
     x = normal(7, 2)
-    with pytest.raises(ValueError, match="smea.*present"):
+    with pytest.raises(ValueError, match=r"smea.*present"):
         jax.jit(lambda mask: aggregators.SMEA(f=1)(x, present=mask))(np.ones(7, bool))
     for wrong in ([0, 1, 2], np.ones(7), np.ones(6, bool)):
         with pytest.raises(ValueError, match="7 booleans"):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxrobust as jr
 from jaxrobust import aggregators, attacks
-from tests.catalogue import ATTACKS, KEY, RULES, TRANSFORMS, build, normal
+from tests.catalogue import ATTACKS, KEY, RULES, TRANSFORMS, build, names, normal
 from tests.devices.programs import bytes_per_device, largest, make_mesh
 
 TREE = {"bias": normal(16, seed=1), "conv": normal(16, 3, 8, seed=2), "dense": 1 + normal(16, 8, 5, seed=3)}
@@ -25,6 +25,7 @@ LAYOUTS = [
     (8, "auto", "clients"),
 ]
 CHAIN = jr.chain(aggregators.Clip(5.0), aggregators.NNM(3), aggregators.TrimmedMean(3))
+TARGET = aggregators.CenteredClipping(radius=3.0)
 
 
 def placed(devices, kind, by):
@@ -37,37 +38,33 @@ def assert_same(found, expected):
         assert_allclose(ours, theirs, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("index", "name"), list(enumerate(RULES + TRANSFORMS + ATTACKS)))
-def test_every_component(index, name):
-    component = build(name)
-    context = {"key": KEY, "server_update": jax.tree.map(lambda leaf: leaf[0], TREE)}
-    context |= (
-        {
-            "against": aggregators.Mean(),
-        }
-        if name in ATTACKS
-        else {}
-    )
-    if "against" in component.needs:
-        context["against"] = aggregators.CenteredClipping(radius=3.0)
-    found = component(placed(*LAYOUTS[index % 4]), **context)
-    expected = component(TREE, **context)
-    if "against" in component.needs:  # a search may settle elsewhere on a flat optimum
-        found, expected = (
-            jnp.linalg.norm(
-                jr.flatten(
-                    jax.tree.map(
-                        lambda u, h: (u - h.mean(0))[None],
-                        context["against"](jr.concat(TREE, jax.device_get(rows))),
-                        TREE,
-                    )
-                )[0]
-            )
-            for rows in (found, expected)
-        )
-        assert_allclose(found, expected, rtol=1e-3)
+COMPONENTS = RULES + TRANSFORMS + ATTACKS
+
+
+def run(name, stack):
+    component, context = build(name), {"key": KEY, "server_update": jax.tree.map(lambda leaf: leaf[0], TREE)}
+    return component(stack, **context, **({"against": TARGET} if name in ATTACKS else {}))
+
+
+def damage(forged):
+    update = TARGET(jr.concat(TREE, jax.device_get(forged)))
+    return jr.norms(jax.tree.map(lambda ours, honest: (ours - honest.mean(0))[None], update, TREE))
+
+
+@pytest.mark.parametrize("name", COMPONENTS)
+def test_every_component(name):
+    """Explicit client shards are the strictest: they need the exchange, and every operation must state its layout."""
+    found, expected = run(name, placed(8, "explicit", "clients")), run(name, TREE)
+    if "against" in build(name).needs:  # a search may settle elsewhere on a flat optimum
+        assert_allclose(damage(found), damage(expected), rtol=1e-3)
     else:
         assert_same(found, expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("name", ["meamed", "bulyan", "centered_clipping", "bucketing", "top_k", "min_max"])
+def test_every_kind_of_pass_in_the_other_layouts(name, layout):
+    assert_same(run(name, placed(*layout)), run(name, TREE))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -103,6 +100,14 @@ def test_memory_falls_with_the_devices_and_only_small_matrices_are_reduced(kind)
     assert largest(compile_for(CHAIN, (n, 400_000), 8, kind, P(None, "x")), "all-to-all") == 0
 
 
+@pytest.mark.parametrize("name", [name for name in names(jr.PreAggregator) if name != "momentum"])
+def test_a_pre_aggregator_called_as_a_function_gathers_nothing(name):
+    def rule(stack):
+        return aggregators.trimmed_mean(build(name, 3)(stack, key=KEY), f=3)
+
+    assert largest(compile_for(rule, (16, 400_000), 8, "explicit", P("x")), "all-gather") < 2 * 400_000
+
+
 @pytest.mark.parametrize(
     "rule", [aggregators.MultiKrum(f=8), aggregators.TrimmedMean(f=8)], ids=lambda rule: rule.name
 )
@@ -115,11 +120,15 @@ def test_a_billion_parameters_compile(rule):
 
 
 @pytest.mark.parametrize(
-    "name", ["median", "multi_krum", "geometric_median", "centered_clipping", "flame", "foolsgold", "dnc"]
+    ("name", "kind"),
+    [
+        *((name, "explicit") for name in ("centered_clipping", "flame", "foolsgold", "dnc")),
+        *((name, "auto") for name in ("median", "multi_krum", "geometric_median")),
+    ],
 )
-def test_across_stands_in_for_pmean(name):
+def test_across_stands_in_for_pmean(name, kind):
     rule, tree = build(name), jax.tree.map(lambda leaf: leaf[:8], TREE)
-    mesh = make_mesh(8, "explicit" if len(name) % 2 else "auto")
+    mesh = make_mesh(8, kind)
 
     @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P())
     def step(own):
@@ -137,7 +146,7 @@ def test_across_does_not_gather_the_stack():
     )
 
 
-@pytest.mark.parametrize("name", RULES + TRANSFORMS + ATTACKS)
+@pytest.mark.parametrize("name", COMPONENTS)
 def test_every_component_traces_on_a_devices_own_stack(name):
     def local(stack):
         return build(name)(

@@ -34,7 +34,10 @@ def assert_same(first, second):
 @pytest.mark.parametrize(
     ("attack", "settings"),
     [
-        (lambda f: attacks.ALIE(f), {"momentum": 0.5, "sparsifier": sparsify.ErrorFeedback(sparsify.TopK(k=2))}),
+        (
+            lambda f: attacks.ALIE(f),
+            {"momentum": 0.5, "sparsifier": sparsify.ErrorFeedback(sparsify.TopK(k=2))},
+        ),
         (lambda f: attacks.IPM(f, epsilon=3.0), {"knowledge": "own"}),
         (lambda f: attacks.BitFlip(f), {"momentum": 0.5}),
         (lambda f: attacks.TunedIPM(f), {}),
@@ -48,7 +51,9 @@ def test_a_masked_round_equals_the_round_of_those_who_took_part(attack, settings
     plain = make(attack(2), rule, active=lambda index: True, **settings)  # its attackers train honestly too
     start, took_part = masked.init(jnp.zeros(D), TARGETS), np.array([0, 2, 4, 5, 7, 9, 1, 6])
     batches = np.where(mask(3, 8)[:, None], np.nan, TARGETS)
-    state, metrics = jax.jit(masked.step)(start, batches, key=KEY, present=~mask(3, 8), attackers=mask(1, 3, 6))
+    state, metrics = jax.jit(masked.step)(
+        start, batches, key=KEY, present=~mask(3, 8), attackers=mask(1, 3, 6)
+    )
     expected, alone = jax.jit(plain.step)(start, TARGETS[took_part], key=KEY, client_ids=took_part)
     assert_same(state, expected)
     for name in ("loss", "byzantine_weight"):
@@ -58,7 +63,10 @@ def test_a_masked_round_equals_the_round_of_those_who_took_part(attack, settings
 
 def test_a_round_may_hold_no_attacker_too_many_or_too_few_clients():
     round_ = federated.make_round(
-        pull_to, optax.sgd(1.0, momentum=0.9), rule=aggregators.MultiKrum(f=1), attack=attacks.Constant(4, 100.0)
+        pull_to,
+        optax.sgd(1.0, momentum=0.9),
+        rule=aggregators.MultiKrum(f=1),
+        attack=attacks.Constant(4, 100.0),
     )
     start, step = round_.init(jnp.zeros(D), TARGETS), jax.jit(round_.step)
     everyone = np.ones(N, bool)
@@ -81,7 +89,9 @@ def test_a_round_without_any_weight_leaves_the_model():
     with pytest.raises(ValueError, match="weights that are all zero"):
         aggregators.mean(TARGETS, weights=[0] * N)
     round_ = make(None, aggregators.Mean())
-    state, metrics = jax.jit(round_.step)(round_.init(jnp.ones(D), TARGETS), TARGETS, key=KEY, weights=np.zeros(N))
+    state, metrics = jax.jit(round_.step)(
+        round_.init(jnp.ones(D), TARGETS), TARGETS, key=KEY, weights=np.zeros(N)
+    )
     assert metrics["skipped"]
     assert_array_equal(state.params, 1)
 
@@ -94,7 +104,9 @@ def test_a_trusted_row_is_never_an_attackers():
 
 def test_the_sampler_hides_attackers_and_drops_clients_at_the_stated_rate():
     data = federated.ClientData.from_indices(np.arange(200), np.arange(200)[:, None])
-    sampler = federated.Sampler(batch_size=1, clients=20, attackers=20, attackers_per_round="random", dropout=0.1)
+    sampler = federated.Sampler(
+        batch_size=1, clients=20, attackers=20, attackers_per_round="random", dropout=0.1
+    )
     draws = jax.vmap(lambda key: sampler.draw(data, key))(jax.random.split(KEY, 4000))
     assert_array_equal(draws.attackers, draws.client_ids >= 180)
     assert_array_equal(draws.batches[..., 0], draws.client_ids)
@@ -106,7 +118,9 @@ def test_the_sampler_hides_attackers_and_drops_clients_at_the_stated_rate():
 
 def test_cross_device_training_finds_the_attackers():
     data = federated.ClientData.from_indices(1 + 0.1 * normal(40, D), np.arange(40)[:, None])
-    sampler = federated.Sampler(batch_size=1, clients=12, attackers=3, attackers_per_round="random", dropout=0.2)
+    sampler = federated.Sampler(
+        batch_size=1, clients=12, attackers=3, attackers_per_round="random", dropout=0.2
+    )
     round_ = make(attacks.Constant(3, 50.0), aggregators.MultiKrum(f=3))
     start = round_.init(jnp.zeros(D), sampler.draw(data, KEY).batches, population=40)
     state, metrics = federated.train(round_, start, data, sampler=sampler, key=KEY, rounds=60)

@@ -55,7 +55,9 @@ class Colluding(attacks.TrainingAttack):
         gradients = context["clients"].map(lambda client: client.update(client.batches))
         count = context.state["rounds"] + 1
         info = {"draw": jax.random.uniform(context.key), "honest": engine.row_mean(honest)}
-        return engine.Forgery(count * gradients.mean(axis=0), {"rounds": count}, info, model_state=jnp.float32(9))
+        return engine.Forgery(
+            count * gradients.mean(axis=0), {"rounds": count}, info, model_state=jnp.float32(9)
+        )
 
 
 def test_attackers_that_train_keep_state_collude_and_poison_model_state():
@@ -91,7 +93,10 @@ def test_scaffold_from_the_phases_removes_the_clients_drift():
     curvatures = np.linspace(0.2, 2, N, dtype=np.float32)
     batches = tuple(np.repeat(part[:, None], steps, axis=1) for part in (curvatures, TARGETS))
     round_ = federated.make_round(
-        lambda w, batch: batch[0] * pull_to(w, batch[1]), optax.sgd(1.0), rule=MEAN, client_optimizer=optax.sgd(rate)
+        lambda w, batch: batch[0] * pull_to(w, batch[1]),
+        optax.sgd(1.0),
+        rule=MEAN,
+        client_optimizer=optax.sgd(rate),
     )
 
     def corrected(client, correction):

@@ -11,6 +11,7 @@ import jaxrobust as jr
 from jaxrobust import aggregators, attacks, federated, sparsify
 from tests import reference
 from tests.catalogue import KEY, normal
+from tests.lowered import calls_the_host
 
 N, D = 7, 5
 START = normal(D, seed=9)
@@ -196,7 +197,8 @@ def test_training_traces_once_repeats_exactly_and_exports(data):
     assert_allclose(end.params, 1, atol=0.05)
     assert_array_equal(np.hstack([first["loss"], second["loss"]]), train(start, KEY, 200)[1]["loss"])
     assert not np.array_equal(first["loss"], train(start, jax.random.key(1), 100)[1]["loss"])
-    assert "callback" not in jax.export.export(train, platforms=["cuda", "tpu"])(start, KEY, 3).mlir_module()
+    assert not calls_the_host(train, start, KEY, 100)
+    assert jax.export.export(train, platforms=["cuda", "tpu"])(start, KEY, 100).platforms == ("cuda", "tpu")
 
 
 def test_the_sampler_draws_each_clients_own_examples():

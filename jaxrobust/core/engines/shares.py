@@ -22,7 +22,7 @@ def _fingerprints(tile: Array, positions: Array) -> Array:
 def client_shares(original: Rows, weights: Array, sources: Array | None) -> Array:
     """Shares that sum to 1, or all zero. Equal rows split theirs equally, whichever of them a tie went to."""
     shares = normalised(original.where_present(compose(weights[None], sources)[0], 0))
-    hashes = sum_columns(_fingerprints, original, jnp.arange(original.d, dtype=jnp.uint32))
+    hashes = sum_columns(_fingerprints, lax.stop_gradient(original), jnp.arange(original.d, dtype=jnp.uint32))
     equal = original.where_present(hashes[:, None] == hashes[None], False)
     return original.where_present(matmul(normalised(equal.astype(shares.dtype)), shares), 0)
 
