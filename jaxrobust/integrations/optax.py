@@ -1,5 +1,6 @@
 """A rule as an optax transformation."""
 
+import traceback
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,9 @@ from jaxrobust.core.components.stages import as_rule
 from jaxrobust.core.stack.layout import PyTree
 
 __all__ = ["as_optax"]
+
+# These return their input, or zeros like it, in the steps that they skip, so they cannot lose the client axis.
+_WRAPPERS = ("apply_if_finite", "conditionally_mask", "conditionally_transform", "MultiSteps")
 
 
 class RuleState(NamedTuple):
@@ -59,6 +63,7 @@ def as_optax(
     def update(
         grads: PyTree, state: RuleState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, RuleState]:
+        _check_not_wrapped()
         ids = jnp.arange(num_clients) if extra.get("client_ids") is None else jnp.asarray(extra["client_ids"])
         _check_client_axis(grads, state.ranks, len(ids))
         # A chain hands every keyword to every transformation, a line search's `value_fn` included.
@@ -76,6 +81,17 @@ def as_optax(
         return list(result) if isinstance(grads, list) else result, state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_not_wrapped() -> None:
+    """optax tells a transformation nothing of what wraps it, and would fail only after this one returns."""
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_code.co_qualname.partition(".")[0]
+        if caller in _WRAPPERS and frame.f_globals.get("__name__", "").startswith("optax."):
+            raise ValueError(
+                f"optax.{caller} is around as_optax, where it sees every client's gradient in place of their "
+                f"aggregate; put it after as_optax, as in optax.chain(as_optax(...), optax.{caller}(optimizer, ...))"
+            )
 
 
 def _as_layers(tree: PyTree) -> PyTree:

@@ -71,3 +71,27 @@ def test_a_rule_that_cannot_step_is_explained(rule, message):
     tx = jr.as_optax(rule, num_clients=5)
     with pytest.raises(ValueError, match=message):
         tx.update(gradients(0), tx.init(PARAMS))
+
+
+WRAPPERS = {
+    "apply_if_finite": lambda inner: optax.apply_if_finite(inner, 3),
+    "MultiSteps": lambda inner: optax.MultiSteps(inner, 1).gradient_transformation(),
+    "conditionally_mask": lambda inner: optax.conditionally_mask(inner, lambda step: step >= 0),
+    "conditionally_transform": lambda inner: optax.conditionally_transform(inner, lambda step: step >= 0),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_is_refused_around_the_rule_and_works_where_the_error_puts_it(name):
+    rule, grads = jr.as_optax(aggregators.Median(), num_clients=3), jnp.array([1.0, 2.0, jnp.nan])
+    around = WRAPPERS[name](optax.chain(rule, optax.sgd(0.5)))
+    with pytest.raises(ValueError, match=f"optax.{name} is around as_optax.*put it after"):
+        jax.jit(around.update)(grads, around.init(jnp.zeros(())))
+    after = optax.chain(rule, WRAPPERS[name](optax.sgd(0.5)))
+    assert jax.jit(after.update)(grads, after.init(jnp.zeros(())))[0] == -1
+
+
+def test_keywords_for_other_transformations_stay_away_from_the_rule():
+    tx = optax.chain(jr.as_optax(aggregators.Median(), num_clients=3), optax.contrib.reduce_on_plateau())
+    update, _ = tx.update(jnp.array([1.0, 2.0, 9.0]), tx.init(jnp.zeros(())), value=1.0, phase="warm-up")
+    assert update == 2
