@@ -1,43 +1,52 @@
 """A rule as a strategy for Flower's message API. Needs the `flower` extra."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from logging import WARNING
+import functools
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from logging import INFO, WARNING
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.stages import as_rule
+from jaxrobust.integrations.named_arrays import STATISTICS, Model, ModelRule, conformed, only, stays_finite
+from jaxrobust.integrations.trusted_rows import trusted_row
 
 try:
-    from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+    from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
     from flwr.common import log
     from flwr.serverapp import Grid
-    from flwr.serverapp.strategy import FedAvg
+    from flwr.serverapp.strategy import FedAvg, Result
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; install jaxrobust with its extra, as jaxrobust[flower]") from error
 
 __all__ = ["RobustStrategy"]
 
-_Model = dict[str, np.ndarray]
+_POLL_SECONDS = 0.2
 
 
 class RobustStrategy(FedAvg):
     """FedAvg whose new model is the old one plus `server_lr` times the rule's aggregate of the deltas.
 
-    Clients reply with their trained models, as they do to FedAvg. What they report as their number of
-    examples is ignored, and their metrics are combined by the median. A malformed reply is a row of NaN:
-    a bad client, which counts towards the rule's `f`.
+    Clients reply with their trained models, or the trained part of them, as they do to FedAvg. What they
+    report as their number of examples is ignored, and their metrics are combined by the median. A malformed
+    reply is a row of NaN: a bad client, which counts towards the rule's `f`. A round with too few replies
+    for the rule keeps the old model and logs a warning.
 
     Args:
         rule: A component, a chain or a plain callable. Its state follows each node's id.
         key: For a random rule.
         server_lr: Scales the aggregate.
-        statistics: Parts of the names of arrays that are no parameters. These and all integer arrays
-            bypass the rule, and become the clients' lower median.
+        statistics: Parts of the names of arrays that are no parameters; a number matches only whole.
+            These and all integer arrays bypass the rule, and become the clients' lower median.
         server_train: For FLTrust: trains the global model on the server's own data, as a client would.
+        trusted_node: For a rule with an `index`, such as MoNNA: the id of the node to trust. It trains in
+            every round. A rule without an `index` finds it in row 0.
+        wait_seconds: How long to wait for the next node when fewer are connected than the rule needs.
         **options: Those of `FedAvg`, such as `fraction_train`.
     """
 
@@ -47,62 +56,85 @@ class RobustStrategy(FedAvg):
         *,
         key: jax.Array | None = None,
         server_lr: float = 1.0,
-        statistics: str | Sequence[str] = ("running_mean", "running_var", "batch_stats"),
+        statistics: str | Sequence[str] = STATISTICS,
         server_train: Callable[[ArrayRecord], ArrayRecord] | None = None,
+        trusted_node: int | None = None,
+        wait_seconds: float = 30.0,
         **options: Any,
     ) -> None:
-        check_real("RobustStrategy", "server_lr", server_lr, above=0, below=np.inf)
+        check_real("RobustStrategy", "wait_seconds", wait_seconds, least=0)
+        warn = functools.partial(log, WARNING, "%s")
+        self._rule = ModelRule("RobustStrategy", rule, server_lr, statistics, warn)
+        if trusted_node is not None and not isinstance(trusted_node, int | np.integer):
+            raise TypeError(f"trusted_node must be an id from grid.get_node_ids(), got {trusted_node!r}")
+        self._trusted_node = None if trusted_node is None else int(trusted_node)
+        self._trusted_row = trusted_row(self._rule.rule, is_named=trusted_node is not None, warn=warn)
         options.setdefault("train_metrics_aggr_fn", _median_metrics)
         options.setdefault("evaluate_metrics_aggr_fn", _median_metrics)
         super().__init__(**options)
-        self._rule, self._key, self._server_lr, self._server_train = (
-            as_rule(rule),
-            key,
-            server_lr,
-            server_train,
-        )
-        self._statistics = [statistics] if isinstance(statistics, str) else statistics
-        self._model: _Model = {}
-        self._asked: set[int] = set()
-        self._client_ids: dict[int, int] = {}
-        self._state: Any = None
+        self._key, self._server_train, self._wait_seconds = key, server_train, wait_seconds
+        self._model: Model = {}
+        self._fewest: dict[int, int] = {}
+        self._has_waited = False
+        self._malformed: str | None = None
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *arguments: Any, **options: Any) -> Result:
+        self._malformed = None
+        result = super().start(grid, initial_arrays, *arguments, **options)
+        if not result.arrays and self.fraction_train:
+            if self._malformed:
+                raise ValueError(
+                    f"no round trained, as every reply is malformed: {self._malformed}; have the clients "
+                    "reply with one ArrayRecord whose names and shapes are the global model's"
+                )
+            log(WARNING, "Every round was skipped, so the result holds the initial model")
+            result.arrays = initial_arrays
+        return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         messages = list(super().configure_train(server_round, arrays, config, grid))
-        self._model = {name: array.numpy() for name, array in arrays.items()}
-        self._asked = {message.metadata.dst_node_id for message in messages}
-        for node in sorted(grid.get_node_ids()):
-            self._client_ids.setdefault(node, len(self._client_ids))
+        self._model = _decoded(arrays)
+        if messages and self._wait(grid, self._needed(len(messages))):
+            # FedAvg drew its sample from the nodes that were there before.
+            messages = list(super().configure_train(server_round, arrays, config, grid))
+        if messages:
+            more = self._further_nodes({message.metadata.dst_node_id for message in messages}, grid)
+            messages += self._construct_messages(messages[0].content, more, MessageType.TRAIN)
+        self._rule.enrol(sorted(grid.get_node_ids()))
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if not self._model:
-            raise RuntimeError("deltas need the global model; call configure_train before aggregate_train")
+            raise RuntimeError(
+                "deltas need the global model; start from initial_arrays that hold it, "
+                "and call configure_train before aggregate_train"
+            )
         contents = self._by_node(replies, is_train=True)
         if not contents:
-            return None, None
-        models = {node: self._decode(content, f"node {node}") for node, content in contents.items()}
-        sound = [contents[node] for node, model in models.items() if model is not None]
-        if not sound:
-            return _skipped(server_round, "every reply is malformed")
-        try:
-            model = self._new_parameters(server_round, models)
-        except ValueError as error:
-            if len(models) >= len(self._asked):
-                raise
-            return _skipped(server_round, f"{len(models)} of {len(self._asked)} nodes replied, and {error}")
-        for name in self._model.keys() - model.keys():
-            values = np.sort([reply[name] for reply in models.values() if reply is not None], axis=0)
-            model[name] = np.asarray(values[(len(values) - 1) // 2])
-        if any(np.any(np.isfinite(old) & ~np.isfinite(model[name])) for name, old in self._model.items()):
+            return _skipped(server_round, "no node replied") if self.fraction_train else (None, None)
+        models, faults = self._models_in(contents)
+        if not models:
+            self._malformed = next(iter(faults.values()))
+            return _skipped(server_round, f"every reply is malformed: {self._malformed}")
+        if self._trusted_node is not None and self._trusted_node not in models:
+            return _skipped(server_round, f"the trusted node {self._trusted_node} sent no model")
+        if len(contents) < (needed := self._needed(len(contents))):
+            return _skipped(server_round, f"{len(contents)} nodes replied, and the rule needs {needed}")
+        model = self._rule.step(
+            self._model,
+            self._in_rows(list(contents), models),
+            server_model=self._server_model(next(iter(models.values()))),
+            key=None if self._key is None else jax.random.fold_in(self._key, server_round),
+        )
+        if not stays_finite(self._model, model):
             return _skipped(server_round, "too many replies are malformed or not finite for this rule")
-        metrics = self.train_metrics_aggr_fn(sound, self.weighted_by_key)
-        metrics["malformed-replies"] = len(models) - len(sound)
-        return _record({name: model[name] for name in self._model}), metrics
+        metrics = self.train_metrics_aggr_fn([contents[node] for node in models], self.weighted_by_key)
+        metrics["malformed-replies"] = len(faults)
+        return _record(model), metrics
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         contents = list(self._by_node(replies, is_train=False).values())
@@ -115,86 +147,98 @@ class RobustStrategy(FedAvg):
         contents = {answer.metadata.src_node_id: answer.content for answer in answers}
         return {node: contents[node] for node in sorted(contents)}
 
-    def _decode(self, content: RecordDict, sender: str) -> _Model | None:
-        """The model in a reply, or None unless it has the global model's names, shapes and kinds of number."""
-        try:
-            [record] = content.array_records.values()
-            return _like(self._model, record)
-        except Exception as error:  # The bytes are the sender's, so decoding them can fail in any way.
-            log(WARNING, "The reply of %s is malformed, and counts as a bad client's: %r", sender, error)
+    def _needed(self, present: int) -> int:
+        """How many nodes the rule needs, or `present` if those suffice."""
+        if present not in self._fewest:
+            fewest = self._rule.fewest_clients(
+                self._model, present, key=self._key, has_server_model=self._server_train is not None
+            )
+            self._fewest[present] = fewest or present
+        return self._fewest[present]
+
+    def _wait(self, grid: Grid, needed: int) -> bool:
+        """Waits for the nodes that the rule needs, while more keep coming. Returns whether it waited."""
+
+        def missing() -> int:
+            nodes = set(grid.get_node_ids())
+            return max(needed - len(nodes), len(self._trusted() - nodes))
+
+        now = missing()
+        # Once for each shortage, since a node that has left for good must not hold up every round.
+        if not now or self._has_waited:
+            self._has_waited = bool(now)
+            return False
+        trusted = "" if self._trusted_node is None else f", with the trusted node {self._trusted_node}"
+        log(WARNING, "The rule needs %d nodes%s; waiting for up to %g s", needed, trusted, self._wait_seconds)
+        least, deadline = now, time.monotonic() + self._wait_seconds
+        while now and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            if (now := missing()) < least:
+                least, deadline = now, time.monotonic() + self._wait_seconds
+        self._has_waited = bool(now)
+        return True
+
+    def _further_nodes(self, sampled: set[int], grid: Grid) -> list[int]:
+        """The connected nodes that the rule needs beyond FedAvg's sample."""
+        connected, chosen = set(grid.get_node_ids()), sampled | self._trusted()
+        others = sorted(connected - chosen)
+        more = list(self._trusted() & connected - sampled)
+        more += random.sample(others, min(len(others), self._needed(len(chosen)) - len(chosen)))
+        if more:
+            log(INFO, "configure_train: Sampled %d more nodes, which the rule needs", len(more))
+        return more
+
+    def _trusted(self) -> set[int]:
+        return set() if self._trusted_node is None else {self._trusted_node}
+
+    def _models_in(self, contents: dict[int, RecordDict]) -> tuple[dict[int, Model], dict[int, str]]:
+        """The trained arrays in each sound reply, and what is wrong with each of the others."""
+        models, faults = {}, {}
+        for node, content in contents.items():
+            try:
+                if len(records := list(content.array_records.values())) != 1:
+                    raise ValueError(f"it holds {len(records)} ArrayRecords, not one")
+                models[node] = conformed(self._model, _decoded(records[0]))
+            except Exception as error:  # The bytes are the sender's, so decoding them can fail in any way.
+                faults[node] = str(error) or type(error).__name__
+        # By vote, so that a minority can neither freeze an array nor be the only ones to move it.
+        votes = Counter(name for model in models.values() for name in model)
+        trained = [name for name in votes if 2 * votes[name] >= len(models)] or list(votes)
+        for node in list(models):
+            try:
+                models[node] = only(models[node], trained)
+            except ValueError as error:
+                faults[node] = str(error)
+                del models[node]
+        for node, fault in faults.items():
+            log(WARNING, "The reply of node %d is malformed, and counts as a bad client's: %s", node, fault)
+        return models, faults
+
+    def _in_rows(self, nodes: list[int], models: dict[int, Model]) -> dict[Hashable, Model | None]:
+        if self._trusted_node is not None:
+            nodes.remove(self._trusted_node)
+            nodes.insert(self._trusted_row % (len(nodes) + 1), self._trusted_node)
+        return {node: models.get(node) for node in nodes}
+
+    def _server_model(self, names: Collection[str]) -> Model | None:
+        if self._server_train is None:
             return None
-
-    def _new_parameters(self, server_round: int, models: dict[int, _Model | None]) -> _Model:
-        params = {
-            name: value
-            for name, value in self._model.items()
-            if value.dtype.kind == "f" and not any(part in name for part in self._statistics)
-        }
-        if not params:
-            return {}
-        context: dict[str, Any] = {"params": {name: _widened(value) for name, value in params.items()}}
-        context["client_ids"] = [self._client_ids.setdefault(node, len(self._client_ids)) for node in models]
-        if self._key is not None:
-            context["key"] = jax.random.fold_in(self._key, server_round)
-        if self._server_train is not None:
-            context["server_update"] = _delta(
-                _like(self._model, self._server_train(_record(self._model))), params
-            )
-        deltas = jax.tree.map(
-            lambda *rows: np.stack(rows), *(_delta(model, params) for model in models.values())
-        )
-        update, state, _ = self._rule.step(deltas, self._state_for_all_nodes(deltas), **context)
-        if any(update[name].shape != value.shape for name, value in params.items()):
-            raise TypeError(
-                "the rule returns a stack, not one update; end its chain with a rule such as Mean()"
-            )
-        self._state = state
-        with np.errstate(over="ignore", invalid="ignore"):
-            return {
-                name: np.asarray(value + self._server_lr * np.asarray(update[name]), value.dtype)
-                for name, value in params.items()
-            }
-
-    def _state_for_all_nodes(self, deltas: _Model) -> Any:
-        """The rule's state, with fresh rows for nodes that have joined since the last round."""
-        nodes = len(self._client_ids)
-        stack = {name: np.broadcast_to(rows[0], (nodes, *rows.shape[1:])) for name, rows in deltas.items()}
-        fresh = self._rule.init(stack)
-        if self._state is None:
-            return fresh
-        return jax.tree.map(
-            lambda old, new: old if old.shape == new.shape else new.at[: len(old)].set(old),
-            self._state,
-            fresh,
-        )
+        record = self._server_train(_record(self._model))
+        try:
+            return only(conformed(self._model, _decoded(record)), names)
+        except ValueError as error:
+            raise ValueError(f"the model from server_train does not fit: {error}") from None
 
 
-def _like(model: _Model, record: ArrayRecord) -> _Model:
-    if differing := sorted(model.keys() ^ record.keys()):
-        raise ValueError(f"only one of it and the global model has {differing[0]}")
-    arrays = {}
-    for name, expected in model.items():
-        array = record[name].numpy()
-        if array.shape != expected.shape:
-            raise ValueError(f"{name} has shape {array.shape}, not {expected.shape}")
-        with np.errstate(over="ignore"):
-            arrays[name] = array.astype(expected.dtype, casting="same_kind")
+def _decoded(record: ArrayRecord) -> Model:
+    arrays = {name: array.numpy() for name, array in record.items()}
+    for name, array in arrays.items():
+        if array.dtype.kind == "V":  # NumPy's format keeps only bfloat16's width, and Flower notes its name.
+            arrays[name] = array.view(jnp.dtype(record[name].dtype))
     return arrays
 
 
-def _delta(model: _Model | None, params: _Model) -> _Model:
-    """Subtracted in NumPy, so that a float64 model's small steps survive jax's float32."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return {
-            name: (np.nan if model is None else model[name]) - _widened(old) for name, old in params.items()
-        }
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.promote_types(array.dtype, np.float32), copy=False)
-
-
-def _record(model: _Model) -> ArrayRecord:
+def _record(model: Model) -> ArrayRecord:
     return ArrayRecord({name: Array(value) for name, value in model.items()})
 
 

@@ -1,42 +1,20 @@
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 pytest.importorskip("flwr")
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
+
+from flwr.app import Array, ConfigRecord, Error, Message, RecordDict
 
 import jaxrobust as jr
 from jaxrobust import aggregators
 from jaxrobust.integrations.flower import RobustStrategy
-
-
-@pytest.fixture(autouse=True)
-def identity():
-    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-
-
-def record(**arrays):
-    return ArrayRecord(
-        {name: v if isinstance(v, Array) else Array(np.asarray(v)) for name, v in arrays.items()}
-    )
-
-
-def reply(metrics=None, **arrays):
-    return RecordDict({"arrays": record(**arrays), "metrics": MetricRecord(metrics or {"num-examples": 1})})
-
-
-def train_round(strategy, model, replies, server_round=1):
-    """The new model and the metrics. `replies` is a list, or a dict by node id."""
-    replies = replies if isinstance(replies, dict) else dict(enumerate(replies, 10))
-    grid = types.SimpleNamespace(get_node_ids=lambda: list(replies))
-    sent = strategy.configure_train(server_round, model, ConfigRecord(), grid)
-    answers = [Message(replies[message.metadata.dst_node_id], reply_to=message) for message in sent]
-    arrays, metrics = strategy.aggregate_train(server_round, answers)
-    return arrays and {name: array.numpy() for name, array in arrays.items()}, metrics
+from tests.integrations.flower_fakes import identity as identity
+from tests.integrations.flower_fakes import record, reply, train_round
 
 
 @pytest.mark.parametrize("origin", [0.0, 100.0, 1e12])
@@ -111,9 +89,15 @@ def test_a_round_that_cannot_be_aggregated_keeps_the_model(rule, last, caplog):
     assert "leaves the model as it was" in caplog.text
 
 
-def test_a_bound_that_a_full_round_breaks_is_an_error():
-    with pytest.raises(ValueError, match="n=3, f=5"):
-        train_round(RobustStrategy(aggregators.Krum(f=5)), record(w=[0.0]), [reply(w=[1.0])] * 3)
+def test_a_bound_that_a_full_round_breaks_skips_it_and_says_how_many_are_needed(caplog):
+    strategy = RobustStrategy(aggregators.Krum(f=5), wait_seconds=0)
+    assert train_round(strategy, record(w=[0.0]), [reply(w=[1.0])] * 3) == (None, None)
+    assert "3 nodes replied, and the rule needs 13" in caplog.text
+
+
+def test_a_fault_that_more_nodes_would_not_mend_is_an_error():
+    with pytest.raises(ValueError, match="needs server_update"):
+        train_round(RobustStrategy(aggregators.FLTrust()), record(w=[0.0]), [reply(w=[1.0])] * 3)
 
 
 def test_state_follows_the_nodes_as_others_join_and_leave():
@@ -138,3 +122,95 @@ def test_fltrust_gets_the_servers_delta():
     )
     model, _ = train_round(strategy, record(w=[100.0]), [reply(w=[w]) for w in (101.0, 105.0, 0.0)])
     assert model["w"] == pytest.approx([101])
+
+
+def numbered(*arrays):
+    return {str(number): np.float32([value]) for number, value in enumerate(arrays)}
+
+
+def test_a_variance_under_another_name_gets_a_warning_whose_remedy_works(caplog):
+    model, replies = record(**numbered(0, 1, *[0] * 9)), [reply(**numbered(-1, 0.25, *[1] * 9))] * 3
+    train_round(RobustStrategy(aggregators.Median(), server_lr=2.0), model, replies)
+    assert caplog.text.count("turns negative") == 1 and "statistics=['1', ...]" in caplog.text
+    new, _ = train_round(RobustStrategy(aggregators.Median(), server_lr=2.0, statistics="1"), model, replies)
+    assert (new["0"], new["1"], new["10"]) == (-2, 0.25, 2)
+    assert caplog.text.count("turns negative") == 1
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [aggregators.Mean(), aggregators.Krum(f=0), lambda stack: jax.tree.map(lambda x: x[0] + 0.5, stack)],
+)
+def test_an_infinite_buffer_stays_while_the_rest_trains(rule):
+    mask = np.float32([0, -np.inf, np.inf, np.nan])
+    new, _ = train_round(RobustStrategy(rule), record(w=[0.0], mask=mask), [reply(w=[1.0], mask=mask)] * 3)
+    np.testing.assert_array_equal(new["mask"], mask, strict=True)
+    assert new["w"] in (1, 1.5)
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo("f").min])
+def test_a_mask_neither_blinds_flame_nor_gets_its_noise(low):
+    mask, strategy = np.float32([0, low]), RobustStrategy(aggregators.FLAME(), key=jax.random.key(0))
+    replies = [reply(w=np.float32(w), mask=mask) for w in ([-2, 0], [0, -2], [1, 1], [1, 1], [1, 1])]
+    new, _ = train_round(strategy, record(w=np.zeros(2, "f"), mask=mask), replies)
+    np.testing.assert_array_equal(new["mask"], mask, strict=True)
+    assert new["w"] == pytest.approx([1, 1], abs=0.01)
+
+
+def test_a_variance_that_lands_on_zero_gets_the_warning_too(caplog):
+    strategy = RobustStrategy(aggregators.Median(), server_lr=2.0)
+    train_round(strategy, record(var=[1.0], pruned=[1.0, 0.0]), [reply(var=[0.5], pruned=[2.0, 0.0])] * 3)
+    assert "'var' turns negative or zero" in caplog.text and "pruned" not in caplog.text
+
+
+class RunningSum(jr.Aggregator):
+    def initial_state(self, layout, n):
+        return jnp.zeros(layout.size)
+
+    def aggregate(self, rows, context):
+        total = context.state + jr.engine.to_stack(rows)["w"].sum(0)
+        return jr.engine.Aggregate(total, jnp.ones(rows.n) / rows.n, total)
+
+
+def test_a_skipped_round_leaves_no_trace_in_the_rules_memory():
+    strategy = RobustStrategy(RunningSum())
+    first, skipped, last = (
+        train_round(strategy, record(w=[0.0]), [reply(w=[w])] * 2)[0] for w in (1.0, np.nan, 2.0)
+    )
+    assert (first["w"], skipped, last["w"]) == (2, None, 6)
+
+
+def test_a_minority_cannot_change_a_mask_and_the_majority_can_fill_a_buffer():
+    replies = [reply(bias=[1.0, -np.inf], least=[w]) for w in (3.0, 4.0)] + [
+        reply(bias=[1.0, 0.0], least=[9.0])
+    ]
+    new, _ = train_round(
+        RobustStrategy(aggregators.Mean()), record(bias=[0, -np.inf], least=[np.inf]), replies
+    )
+    assert (new["bias"].tolist(), new["least"].tolist()) == ([1, -np.inf], [4])
+
+
+def test_replies_may_hold_a_part_of_the_model_and_the_majority_says_which():
+    replies = [reply(head=[w]) for w in (1.0, 2.0, 3.0)] + [reply(body=[9.0]), reply(head=[4.0], body=[9.0])]
+    new, metrics = train_round(RobustStrategy(aggregators.Median()), record(body=[7.0], head=[0.0]), replies)
+    assert (new["body"], new["head"], metrics["malformed-replies"]) == (7, 3, 1)
+
+
+def test_a_rules_memory_starts_anew_when_other_arrays_are_trained(caplog):
+    strategy, model = RobustStrategy(aggregators.CenteredClipping(radius=1.0)), record(a=[0.0], b=[0.0, 0.0])
+    train_round(strategy, model, [reply(a=[9.0])] * 2)
+    new, _ = train_round(strategy, model, [reply(b=[0.0, 9.0])] * 2)
+    assert new["b"] == pytest.approx([0, 1]) and "memory starts anew" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("held", "sent"), [(jnp.bfloat16, jnp.bfloat16), (jnp.bfloat16, "f"), ("f", jnp.bfloat16)]
+)
+def test_bfloat16_trains_and_the_model_keeps_its_dtype(held, sent):
+    def arrays(value, dtype):
+        return {"w": np.array([value], dtype), "running_var": np.array(value, dtype)}
+
+    replies = [reply(**arrays(value, sent)) for value in (np.nan, 1.5, 2.5)]
+    new, _ = train_round(RobustStrategy(aggregators.Median()), record(**arrays(1, held)), replies)
+    for name, expected in arrays(2.5, held).items():
+        assert (new[name].shape, new[name].tobytes()) == (expected.shape, expected.tobytes())
