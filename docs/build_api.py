@@ -14,6 +14,7 @@ MODULES = [
     "jaxrobust.engine",
     "jaxrobust.testing",
     "jaxrobust.integrations.flower",
+    "jaxrobust.integrations.state_dicts",
     "jaxrobust.experiments.datasets",
     "jaxrobust.experiments.models",
     "jaxrobust.experiments.splits",
