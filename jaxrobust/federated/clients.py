@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxrobust.core.components import stages
 from jaxrobust.core.components.component import declared
+from jaxrobust.core.components.context import IN_ORDER
 from jaxrobust.core.components.population import select_clients, store_clients, where_rows
-from jaxrobust.core.components.running import IN_ORDER
 from jaxrobust.core.kernels import stored
 from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.core.stack.sharding import mesh_of

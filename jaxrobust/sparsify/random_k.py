@@ -24,7 +24,8 @@ class RandomK(Sparsifier, name="random_k"):
     def compress(self, updates: PyTree, context: Context) -> tuple[PyTree, PyTree]:
         layout, n = Layout.of(updates)
         key, counts = context.key, [kept_count(size, self.fraction) for size in layout.sizes]
-        ids = jnp.zeros(1, int) if self.shared else context.get("client_ids", jnp.arange(n))
+        places = jnp.cumsum(context.get("present", jnp.ones(n, bool))) - 1  # among the rows that are present
+        ids = jnp.zeros(1, int) if self.shared else context.get("client_ids", places)
         draws = jax.vmap(
             lambda i: jax.random.uniform(jax.random.fold_in(key, i), (layout.size,), jnp.float32)
         )(ids)

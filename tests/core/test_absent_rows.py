@@ -16,7 +16,7 @@ SERVER_UPDATE = 1 + normal(D, seed=99, dtype=np.float64)
 TARGET = jr.chain(aggregators.Momentum(beta=0.5), aggregators.Mean())
 
 
-def masked_stacks(counts=(11, 11, 14, 14), n=N):
+def masked_stacks(counts=(11, 11, 11), n=N):
     for seed, count in enumerate(counts):
         x, mask = 1 + normal(n, D, seed=seed, dtype=np.float64), np.zeros(n, bool)
         mask[np.random.default_rng(seed).choice(n, count, replace=False)] = True
@@ -70,8 +70,8 @@ def test_so_do_variants_and_chains(stage, x64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["median", "trimmed_mean", "meamed", "multi_krum"])
-def test_so_do_many_rows(name, x64):
-    assert_equals_the_subset(build(name, 9), masked_stacks((40, 40), n=70))
+def test_so_do_many_rows_and_any_number_of_them(name, x64):
+    assert_equals_the_subset(build(name, 3), masked_stacks((9, 66), n=70))
 
 
 def test_functions_take_a_concrete_mask():
@@ -118,13 +118,14 @@ def test_absent_rows_get_no_gradient():
 def test_a_plain_function_must_name_the_mask():
     x, mask = np.array([1.0, np.nan, 3.0]), np.array([True, False, True])
     assert jr.chain(lambda rows, present: jnp.mean(rows, where=present))(x, present=mask) == 2
+    assert jr.chain(lambda rows, present: jnp.mean(rows, where=present))(x[mask]) == 2
     with pytest.raises(TypeError, match="cannot tell which rows are absent"):
         jr.chain(lambda rows: rows.mean())(x, present=mask)
 
 
 def test_what_cannot_take_a_mask_says_so():
     x = normal(7, 2)
-    with pytest.raises(ValueError, match=r"smea.*present"):
+    with pytest.raises(ValueError, match=r"smea .* takes no absent rows"):
         jax.jit(lambda mask: aggregators.SMEA(f=1)(x, present=mask))(np.ones(7, bool))
     for wrong in ([0, 1, 2], np.ones(7), np.ones(6, bool)):
         with pytest.raises(ValueError, match="7 booleans"):

@@ -15,6 +15,8 @@ from jaxrobust.core.stack.layout import PyTree
 
 _Value = TypeVar("_Value")
 
+IN_ORDER = "in_order"  # a keyword by which a round says that row i always belongs to client i
+
 _REMEDIES = {
     "key": "it is random; pass key=jax.random.key(seed)",
     "loss": 'pass loss=...; a round supplies it to a stage that has "loss" in its needs',
@@ -78,7 +80,9 @@ class Context:
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, with those keywords of the step that its signature names."""
         self.read.extend(parameters(function))
-        given = {name: value for name, value in self.keywords.items() if value is not None}
+        given = {
+            name: value for name, value in self.keywords.items() if value is not None and name != IN_ORDER
+        }
         return call_naming(function, *args, **given)
 
     def at(self, stage: Component, state: PyTree, **keywords: Any) -> "Context":

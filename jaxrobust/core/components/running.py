@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxrobust.core.components.bounds import check_bounds
 from jaxrobust.core.components.component import in_dtype
-from jaxrobust.core.components.context import Context
+from jaxrobust.core.components.context import IN_ORDER, Context
 from jaxrobust.core.components.keywords import is_users, open_context, refuse_unread
 from jaxrobust.core.components.population import where_tree
 from jaxrobust.core.components.results import NOT_ONE_UPDATE, Aggregate, Info, Outcome
@@ -21,8 +21,6 @@ from jaxrobust.core.stack.rows import Rows
 
 if TYPE_CHECKING:
     from jaxrobust.core.components.stages import Stage
-
-IN_ORDER = "in_order"  # a keyword by which a round says that row i always belongs to client i
 
 
 def _refuse_state_by_position(stage: "Stage", rows: Rows, context: Context, read: list[str]) -> None:

@@ -59,7 +59,8 @@ def _float_dtypes(leaves: list[tuple[Any, Any]]) -> tuple[np.dtype[Any], ...]:
         if not is_float(dtype):
             raise TypeError(
                 f"{_describe(path)} has dtype {dtype}, but updates are real floats; leave it out "
-                "(set it to None, or pass only the parameters, as in nnx.state(model, nnx.Param)) or cast it"
+                "(set it to None, or pass only the parameters, as in nnx.state(model, nnx.Param)) or cast it. "
+                "For a torch state_dict, use jaxrobust.integrations.state_dicts.aggregate_state_dicts"
             )
     return tuple(np.dtype(dtype) for dtype in dtypes)
 

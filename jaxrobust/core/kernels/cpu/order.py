@@ -64,15 +64,16 @@ def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
 
 
 def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
-    if shard.n > NETWORK_LIMIT or not isinstance(count, int):
-        return map_columns(
-            lambda tile, centre: plain.mean_by(nearest_shares(tile, centre, count), tile), shard, centre
-        )
+    def by_bisection(tile: Array, centre: Array) -> Array:
+        shares = nearest_shares(tile, centre, count)
+        return matmul(jnp.ones(len(tile), tile.dtype), shares * jnp.where(shares > 0, nan_as_inf(tile), 0))
 
     def by_network(tile: Array, centre: Array) -> Array:
-        return networks.mean_of_nearest(networks.sorted_rows(_exchange, tile), centre, count)
+        return plain.nearest_of_sorted(networks.sorted_rows(_exchange, tile), centre, count)
 
-    return map_columns(by_network, shard, centre, elementwise=True)
+    if shard.n > NETWORK_LIMIT:
+        return map_columns(by_bisection, shard, centre)
+    return map_columns(by_network, shard, centre, elementwise=isinstance(count, int))
 
 
 def _values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxrobust.core.kernels import networks
 from jaxrobust.core.kernels.plain.passes import map_columns
 from jaxrobust.core.kernels.shard import Shard
-from jaxrobust.core.numerics import matmul, nan_as_inf
+from jaxrobust.core.numerics import nan_as_inf
 
 NETWORK_LIMIT = 32  # rows; a network reads the stack once where a sort copies it, but compiles slowly
 
@@ -43,27 +43,25 @@ def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
     return map_columns(lambda tile: _window(_ascending(tile), start, stop), shard)
 
 
+def nearest_of_sorted(values: list[Array] | Array, centre: Array, count: Rank) -> Array:
+    if isinstance(values, list) and isinstance(count, int):
+        return networks.mean_of_nearest(values, centre, count)
+    values = jnp.asarray(values)
+    if isinstance(count, int):
+        entering, leaving = values[count:], values[:-count]
+    else:
+        ahead = jnp.arange(len(values), dtype=jnp.int32) + count
+        entering, leaving = jnp.take(values, ahead, axis=0, mode="fill", fill_value=jnp.inf), values
+    # The window moves up for as long as the value that enters is nearer than the one that leaves.
+    start = count_rows(entering - centre[None] < centre[None] - leaving, jnp.int32)[None]
+    ranks = jnp.arange(len(values), dtype=jnp.int32)[:, None]
+    total = jnp.sum(jnp.where((ranks >= start) & (ranks < start + count), values, 0), axis=0)
+    return total / jnp.asarray(count, total.dtype)
+
+
 def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
     """In each column, the mean of the `count` values nearest `centre`. Ties go to the lower value."""
-    if not isinstance(count, int):
-        return map_columns(
-            lambda tile, centre: mean_by(nearest_shares(tile, centre, count), tile), shard, centre
-        )
-
-    def mean(tile: Array, centre: Array) -> Array:
-        values = _ascending(tile)
-        if isinstance(values, list):
-            return networks.mean_of_nearest(values, centre, count)
-        # The window moves up for as long as the value that enters is nearer than the one that leaves.
-        start = count_rows(values[count:] - centre[None] < centre[None] - values[:-count], jnp.int32)[None]
-        ranks = jnp.arange(len(values), dtype=jnp.int32)[:, None]
-        return jnp.sum(jnp.where((ranks >= start) & (ranks < start + count), values, 0), axis=0) / count
-
-    return map_columns(mean, shard, centre)
-
-
-def mean_by(shares: Array, tile: Array) -> Array:
-    return matmul(jnp.ones(len(tile), tile.dtype), shares * jnp.where(shares > 0, nan_as_inf(tile), 0))
+    return map_columns(lambda tile, centre: nearest_of_sorted(_ascending(tile), centre, count), shard, centre)
 
 
 def values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
