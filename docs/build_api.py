@@ -5,13 +5,16 @@ import importlib
 import inspect
 from pathlib import Path
 
+from jaxrobust.core.components.context import KEYWORDS
+
+ENGINE = "jaxrobust.engine"
 MODULES = [
     "jaxrobust",
     "jaxrobust.aggregators",
     "jaxrobust.attacks",
     "jaxrobust.sparsify",
     "jaxrobust.federated",
-    "jaxrobust.engine",
+    ENGINE,
     "jaxrobust.testing",
     "jaxrobust.integrations.flower",
     "jaxrobust.integrations.state_dicts",
@@ -23,10 +26,28 @@ MODULES = [
 ]
 # Users receive these and never construct them. Only the attributes named here are public.
 RECEIVED = {
-    "Rows": ["n", "d", "dtype", "layout", "temperature", "replaced", "scaled", "mixed"],
-    "Layout": ["size", "zeros", "flatten", "unflatten"],
-    "Context": ["state", "get"],
-    "Round": ["init", "step"],
+    "Rows": [
+        *("n", "count", "present", "d", "dtype", "layout", "temperature", "of", "where_present", "position"),
+        *("zeros", "replaced", "scaled", "mixed", "selected", "absent_as_zero"),
+    ],
+    "Layout": ["size", "sizes", "dtypes", "of", "zeros", "widened", "flatten", "unflatten"],
+    "Gram": ["matrix", "valid", "squared_distances", "distances_to_average"],
+    "Context": [*KEYWORDS, "state", "client_state", "get", "updated", "require", "call"],
+    "Round": ["init", "step", "begin", "train", "compress", "attack", "aggregate", "finish"],
+    "Exchange": [
+        *("state", "batches", "context", "present", "attackers", "metrics", "updates", "losses"),
+        *("model_states", "update"),
+    ],
+    "Coalition": ["map", "forge"],
+}
+# Type aliases and constants, which have no docstring of their own.
+NOTES = {
+    "ATTACK_KEYWORDS": "The keywords that are for an attack itself, and not for the rule that it aims at.",
+    "Count": "The type of a count, which is a traced integer when rows may be absent.",
+    "Even": 'The type of the choice between two middle values: `"midpoint"`, `"lower"` or `"upper"`.',
+    "Mask": "The type of `present`: a boolean for each row, or None.",
+    "PyTree": "The type of any pytree.",
+    "Real": "The type of a real hyperparameter, which may be traced.",
 }
 
 
@@ -37,12 +58,12 @@ def signature(function):
         for p in inspect.signature(function).parameters.values()
         if p.name != "self"
     ]
-    return str(inspect.Signature(parameters))
+    return str(inspect.Signature(parameters)).replace(repr(dataclasses.MISSING), "MISSING")
 
 
 def _methods(kind):
     """The documented public methods, from the class itself or, for a base class, from all that it inherits."""
-    is_base = kind.__name__ in ("Aggregator", "PreAggregator", "Sparsifier")
+    is_base = kind.__name__ in ("Aggregator", "PreAggregator", "Sparsifier", "Attack")
     owners = kind.__mro__[:2] if is_base else [kind]
     found = {name: member for owner in owners[::-1] for name, member in vars(owner).items()}
     names = RECEIVED.get(kind.__name__, [name for name in found if not name.startswith("_")])
@@ -55,6 +76,7 @@ def _methods(kind):
 
 def entries():
     """Every public name, as (module, name with its signature, docstring)."""
+    described = {}
     for path in MODULES:
         module = importlib.import_module(path)
         for name in sorted(
@@ -63,7 +85,14 @@ def entries():
             value = getattr(module, name)
             if inspect.ismodule(value):
                 continue
-            if not callable(value):
+            if (
+                first := described.setdefault(id(value), f"{path}.{name}")
+            ) != f"{path}.{name}" and path == ENGINE:
+                yield path, name, f"The same as `{first}`."
+                continue
+            if name in NOTES:
+                yield path, name, NOTES[name]
+            elif not callable(value):
                 yield path, name, "Names: " + ", ".join(f"`{entry}`" for entry in value) + "."
             elif name in RECEIVED:
                 yield (
