@@ -25,7 +25,6 @@ from jaxrobust.core.engines.columns import map_columns, sum_columns, to_stack
 from jaxrobust.core.engines.geometry import (
     combine,
     cosine_distances,
-    distances_to_others,
     gram,
     inner_products,
     row,
@@ -33,6 +32,7 @@ from jaxrobust.core.engines.geometry import (
     row_norms,
     squared_distances,
     squared_distances_to,
+    squared_distances_to_others,
     with_gram,
 )
 from jaxrobust.core.engines.magnitudes import largest_masks
@@ -99,7 +99,6 @@ __all__ = [
     "coordinate_median",
     "cosine_distances",
     "count_rows",
-    "distances_to_others",
     "extremes",
     "filled_like",
     "gram",
@@ -135,6 +134,7 @@ __all__ = [
     "spread_sample",
     "squared_distances",
     "squared_distances_to",
+    "squared_distances_to_others",
     "static",
     "sum_columns",
     "sum_of_lowest",

@@ -42,15 +42,16 @@ class CenteredClipping(Aggregator, name="centered_clipping"):
         n = jnp.asarray(rows.count, rows.dtype)
 
         def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            # v + mean_i clip(x_i - v) is (1 - sum c) v + sum_i c_i x_i, with c_i = min(1, radius / |x_i - v|) / n.
+            # v <- v + (1/n) sum_i (x_i - v) min(1, tau / |x_i - v|)
             v, weights = carry
             distances = engine.safe_sqrt(engine.squared_distances_to(rows, v))
             c = engine.clip_factors(distances, self.radius) / n
-            return (1 - jnp.sum(c)) * v + engine.combine(rows, c), (1 - jnp.sum(c)) * weights + c
+            keep = 1 - jnp.sum(c)
+            v = keep * v + engine.combine(rows, c)
+            return v, keep * weights + c  # each row's share of v, which is only reported
 
-        last_output = rows.layout.flatten(context.get("center", context.state), "center")
-        start = last_output + rows.zeros(rows.d), rows.zeros(len(rows))
-        v, weights = lax.fori_loop(0, self.iterations, step, start)
+        v0 = rows.layout.flatten(context.get("center", context.state), "center")
+        v, weights = lax.fori_loop(0, self.iterations, step, (v0 + rows.zeros(rows.d), rows.zeros(len(rows))))
         return Aggregate(v, weights, state=rows.layout.widened().unflatten(v))
 
 
@@ -59,7 +60,8 @@ def centered_clipping(
 ) -> PyTree:
     """Repeats v += mean_i clip(x_i - v, `radius`), from `center` or zero (Karimireddy et al. 2021).
 
-    The component starts from its last output instead. Time O(iterations nd).
+    `radius` is the paper's tau, and the clients' momentum is a stage of its own. `CenteredClipping` starts from its
+    last output instead. Time O(iterations nd).
 
     >>> centered_clipping(jnp.array([1.0, 1.0, 1.0, 4096.0]), radius=2.0)
     Array(1.25, dtype=float32)

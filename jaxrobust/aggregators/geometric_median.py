@@ -24,26 +24,20 @@ Start = Literal["robust", "zero"]
 _RELATIVE_SMOOTHING = 1e-6
 
 
-def _inversely_to(distances: Array, smoothing: Real, valid: Array) -> Array:
-    """Weights proportional to 1 / max(smoothing, distance), which neither overflow nor vanish."""
-    smoothing = jnp.maximum(smoothing, jnp.finfo(distances.dtype).tiny ** 0.45)
-    distances = jnp.where(valid, jnp.where(distances > smoothing, distances, smoothing), jnp.inf)
-    return engine.normalised(engine.safe_divide(lax.stop_gradient(jnp.min(distances)), distances))
+def _weiszfeld_weights(distances: Array, nu: Real, valid: Array) -> Array:
+    """beta_i / sum(beta), with beta_i = 1 / max(nu, |z - x_i|)."""
+    nu = jnp.maximum(nu, jnp.finfo(distances.dtype).tiny ** 0.45)  # the derivative divides by its square
+    smoothed = jnp.where(valid, jnp.where(distances > nu, distances, nu), jnp.inf)
+    scale = lax.stop_gradient(jnp.min(smoothed))  # it cancels, and keeps beta from overflowing
+    return engine.normalised(engine.safe_divide(scale, smoothed))
 
 
-def _central_half(products: Gram) -> tuple[Array, Array]:
-    """The rows with a majority nearest around them, and the radius within which each of them has one."""
-    majority = jnp.sum(products.valid) // 2 + 1
-    squared_radii = engine.kth_lowest(products.squared_distances, majority)
-    typical = engine.kth_lowest(squared_radii, majority)
-    return products.valid & (squared_radii <= typical), jnp.sqrt(typical)
-
-
-class _StartAndMethod(str):
-    """`init` names both this rule's start and every stage's method, so the string also answers the call."""
-
-    def __call__(self, updates: PyTree) -> PyTree:
-        return Aggregator().init(updates)
+def _central_half(gram: Gram) -> tuple[Array, Array]:
+    """Each row needs some radius to cover a majority. These are the rows of at most the median radius, and it."""
+    majority = jnp.sum(gram.valid) // 2 + 1
+    squared_radii = engine.kth_lowest(gram.squared_distances, majority)
+    median = engine.kth_lowest(squared_radii, majority)
+    return gram.valid & (squared_radii <= median), jnp.sqrt(median)
 
 
 class GeometricMedian(Aggregator, name="geometric_median"):
@@ -60,18 +54,25 @@ class GeometricMedian(Aggregator, name="geometric_median"):
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
         # The estimate z = sum_i w_i x_i is kept as its weights w, so an iteration does not read the data.
-        products = engine.gram(rows)
-        central, spread = _central_half(products)
-        smoothing = _RELATIVE_SMOOTHING * spread if self.smoothing is None else self.smoothing
+        gram = engine.gram(rows)
+        central, spread = _central_half(gram)
+        nu = _RELATIVE_SMOOTHING * spread if self.smoothing is None else self.smoothing
 
         def weiszfeld_step(_: Array, w: Array) -> Array:
-            return _inversely_to(products.distances_to_average(w), smoothing, products.valid)
+            return _weiszfeld_weights(gram.distances_to_average(w), nu, gram.valid)
 
         if self.init == "zero":  # the first step from z = 0 needs only the norms
-            w, steps = _inversely_to(engine.row_norms(rows), smoothing, products.valid), self.iterations - 1
+            w, steps = _weiszfeld_weights(engine.row_norms(rows), nu, gram.valid), self.iterations - 1
         else:
             w, steps = engine.normalised(central.astype(rows.dtype)), self.iterations
         return engine.weighted_mean(rows, lax.fori_loop(0, steps, weiszfeld_step, w))
+
+
+class _StartAndMethod(str):
+    """`init` names both this rule's start and every stage's method, so the string also answers the call."""
+
+    def __call__(self, updates: PyTree) -> PyTree:
+        return Aggregator().init(updates)
 
 
 def geometric_median(
@@ -82,13 +83,14 @@ def geometric_median(
     init: Start = "robust",
     present: Mask = None,
 ) -> PyTree:
-    """Repeats z = sum w_i x_i / sum w_i with w_i = 1 / max(`smoothing`, |z - x_i|) (Pillutla et al. 2022).
+    """Repeats z = sum b_i x_i / sum b_i with b_i = 1 / max(`smoothing`, |z - x_i|) (Pillutla et al. 2022).
 
     By default it starts from the mean of the more central half of the rows, and `smoothing` is a millionth of
-    their spread, so it moves and scales with the data. `init="zero"` is ByzFL's start.
+    their spread, so it moves and scales with the data. `init="zero"` is ByzFL's start. All clients count equally, where the
+    paper lets them carry weights, and a row whose squared norm is not finite is left out.
     Time O(n^2 d + iterations n^2): an iteration does not read the data.
 
-    >>> round(float(geometric_median(jnp.array([1.0, 2.0, 3.0, 4.0, 1e20]))))
-    2
+    >>> round(float(geometric_median(jnp.array([1.0, 2.0, 3.0, 4.0, 1e9]))))
+    3
     """
     return GeometricMedian(iterations, smoothing, init)(updates, present=present)

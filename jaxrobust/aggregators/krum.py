@@ -10,7 +10,7 @@ from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Real,
 def _scores(rule: "Krum | MultiKrum", rows: Rows) -> Array:
     """For each row, the sum of distance^power to its n - f - 2 nearest neighbours."""
     neighbors = rows.count - rule.f - 2 if rule.neighbors is None else rule.neighbors
-    squared_distances = engine.distances_to_others(rows)
+    squared_distances = engine.squared_distances_to_others(rows)
     return engine.sum_of_lowest(squared_distances, neighbors, power=rule.power / 2)
 
 
@@ -35,7 +35,10 @@ class Krum(Aggregator, name="krum"):
     power: Real = 2.0
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        return engine.average(rows, engine.lowest(_scores(self, rows), 1, rows.temperature))
+        is_winner = engine.lowest(
+            _scores(self, rows), 1, rows.temperature
+        )  # only `smooth` sets a temperature
+        return engine.average(rows, is_winner)
 
     def bounds(self) -> list[str]:
         return _bounds(self)
@@ -70,7 +73,8 @@ class MultiKrum(Aggregator, name="multi_krum"):
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
         m = rows.count - self.f if self.m is None else self.m
-        return engine.average(rows, engine.lowest(_scores(self, rows), m, rows.temperature))
+        is_chosen = engine.lowest(_scores(self, rows), m, rows.temperature)
+        return engine.average(rows, is_chosen)
 
     def bounds(self) -> list[str]:
         return _bounds(self) + ([] if self.m is None else ["m <= n - f"])

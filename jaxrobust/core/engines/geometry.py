@@ -81,7 +81,7 @@ def squared_distances(rows: Rows) -> Array:
     return gram(rows).squared_distances
 
 
-def distances_to_others(rows: Rows) -> Array:
+def squared_distances_to_others(rows: Rows) -> Array:
     """Squared distances for scoring rows: infinite to the row itself and to invalid rows, and NaN from those."""
     products = gram(rows)
     distances = jnp.where(jnp.eye(len(rows), dtype=bool), jnp.inf, products.squared_distances)
