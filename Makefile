@@ -2,14 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 COMPILERS_VENV ?= .venv-compilers
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint bench accelerators
+.PHONY: demo test test-all lint bench accelerators
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxrobust sweep examples/demo.toml --out runs/demo
 
+test: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/.jax_cache
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0.05
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --dist worksteal $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-all: $(VENV)/.dev
+	$(PYTEST) -m 'not optimised'
+	XLA_FLAGS= $(PYTEST) -m optimised
+	JAXROBUST_KERNELS=plain $(PYTEST) -m both_kernels
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -1,19 +1,23 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import os
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxrobust  # noqa: F401  Were pytest to import aggregators/bulyan.py first, the module would hide the function.
+
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
-# The suite compiles thousands of small programs, and these flags halve its time. The benchmarks check answers
-# under XLA's defaults, and so does `XLA_FLAGS= make test`.
+# The suite compiles thousands of small programs, and these flags halve its time. `make test-all` runs the tests
+# that are marked `optimised` under XLA's defaults.
 _QUICK_COMPILATION = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     _QUICK_COMPILATION += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILATION)
+gc.set_threshold(100_000, 50, 100)  # tracing makes millions of short-lived objects
 
 
 @pytest.fixture(autouse=True)

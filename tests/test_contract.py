@@ -18,8 +18,8 @@ from tests.lowered import calls_the_host
 
 def largest_f(name, n):
     """The most attackers that the rule's bound admits, short of a majority."""
-    if name == "smea" and n > 11:
-        return 2  # its limit admits 4 at n=30, which takes a second for each case
+    if name in ("smea", "mda") and n > 11:
+        return 2 if name == "smea" else 8  # at their limits, each of some 350 cases takes a second
     for f in range((n - 1) // 2, 0, -1):
         try:
             stack = jnp.zeros((n, 3))
@@ -31,11 +31,31 @@ def largest_f(name, n):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.optimised
+@pytest.mark.both_kernels
 def test_rule_keeps_its_promise(name):
-    jr.testing.check_rule(build(name, 2), n=11, f=2)
+    jr.testing.check_rule(build(name, 2), n=11, f=2, dtypes=["float32"])
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.both_kernels
+def test_rule_keeps_its_promise_in_half_precision(name):
+    jr.testing.check_rule(build(name, 2), n=11, f=2, dtypes=["float16", "bfloat16"])
+
+
+@pytest.mark.slow
+def test_mda_keeps_its_promise_with_the_most_attackers():
+    for value in (np.nan, np.inf, 1e4, 1e8, 1e18, 1e38):
+        for places in (slice(14), slice(-14, None)):
+            x = normal(30, 7)
+            x[places] = value
+            assert_allclose(aggregators.mda(x, f=14), np.delete(x, places, axis=0).mean(axis=0), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
 def test_rule_keeps_its_promise_at_the_ends_of_its_range(name):
     ends = [(11, largest_f(name, 11)), (30, largest_f(name, 30))]
     for n, f in ends + ([(11, 0)] if hasattr(build(name), "f") else []):
@@ -62,6 +82,9 @@ def test_rule_keeps_its_promise_at_the_ends_of_its_range(name):
     ],
     ids=lambda value: None if value is None or isinstance(value, str) else "",
 )
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.both_kernels
 def test_variants_and_chains_keep_the_promise(rule, promise):
     jr.testing.check_rule(rule, f=2, promise=promise, dtypes=["float32"])
 
@@ -97,6 +120,7 @@ def runner(name):
 
 
 @pytest.mark.parametrize("name", RULES + TRANSFORMS + ATTACKS)
+@pytest.mark.slow
 def test_transforms_agree_and_derivatives_match_finite_differences(name, x64):
     run, component = runner(name)
     stacks, direction = 1 + normal(2, 11, 6, dtype=np.float64), normal(11, 6, seed=1, dtype=np.float64)

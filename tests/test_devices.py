@@ -11,6 +11,8 @@ import pytest
 @pytest.mark.parametrize(
     "path", sorted((Path(__file__).parent / "devices").glob("check_*.py")), ids=lambda p: p.stem
 )
+@pytest.mark.slow
+@pytest.mark.both_kernels
 def test_on_eight_cpu_devices(path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     run = subprocess.run(

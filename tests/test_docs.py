@@ -21,6 +21,7 @@ def snippets(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
@@ -40,12 +41,14 @@ def test_the_catalogue_lists_every_stage():
     assert [name for name in ours if f"`{name}`" not in text] == []
 
 
+@pytest.mark.slow
 def test_a_learnt_attack_beats_the_fixed_one(capsys):
     runpy.run_path(str(ROOT / "examples" / "learn_an_attack.py"))
     none, fixed, learnt = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert learnt > max(none, fixed)
 
 
+@pytest.mark.slow
 def test_the_data_parallel_step_survives_a_broken_device():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     script = ROOT / "examples" / "data_parallel.py"

@@ -28,6 +28,7 @@ def random_stack(rng, n, f):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STRESS_CASES", 10))))
+@pytest.mark.slow
 def test_a_random_chain_survives_a_random_stack(seed):
     rng = np.random.default_rng(seed)
     f = int(rng.integers(1, 3))

@@ -86,8 +86,8 @@ def geometric_median(
     """Repeats z = sum b_i x_i / sum b_i with b_i = 1 / max(`smoothing`, |z - x_i|) (Pillutla et al. 2022).
 
     By default it starts from the mean of the more central half of the rows, and `smoothing` is a millionth of
-    their spread, so it moves and scales with the data. `init="zero"` is ByzFL's start. All clients count equally, where the
-    paper lets them carry weights, and a row whose squared norm is not finite is left out.
+    their spread, so it moves and scales with the data. `init="zero"` is ByzFL's start. All clients count
+    equally, where the paper lets them carry weights, and a row whose squared norm is not finite is left out.
     Time O(n^2 d + iterations n^2): an iteration does not read the data.
 
     >>> round(float(geometric_median(jnp.array([1.0, 2.0, 3.0, 4.0, 1e9]))))

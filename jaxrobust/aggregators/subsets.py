@@ -101,7 +101,7 @@ def _least_top_eigenvalue(distances: Array, f: int) -> Array:
 
     def top_eigenvalue(dropped: Array) -> Array:
         kept = jnp.nonzero(kept_without(dropped), size=n - f)[0]
-        inside = distances[kept[:, None], kept[None]]
+        inside = distances[kept[:, None], kept[None]] / 16  # or the diameter's reciprocal could underflow
         diameter = jnp.max(inside)
         inside = engine.safe_divide(jnp.where(inside < jnp.inf, inside, 0), diameter)
         means = jnp.mean(inside, axis=1)

@@ -12,6 +12,8 @@ from jaxrobust.core.engines.sampling import spread_sample
 from tests import reference
 from tests.catalogue import KEY, RULES, build, context_for, names, normal
 
+pytestmark = [pytest.mark.optimised, pytest.mark.both_kernels]
+
 N, F, D = 12, 2, 9
 DEPENDS_ON_ORDER = {"bulyan", "mda", "monna", "condense"}
 HAS_A_SCALE = {"clip", "clipped_mean", "centered_clipping", "sign_majority"}

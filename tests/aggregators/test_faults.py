@@ -11,6 +11,8 @@ from jaxrobust import aggregators
 from tests import reference
 from tests.catalogue import KEY, RULES, TRANSFORMS, build, context_for, normal
 
+pytestmark = pytest.mark.both_kernels
+
 
 def test_nan_neither_wins_nor_spreads():
     x = np.array([1, 2, 3, 4, np.nan])

@@ -61,6 +61,7 @@ def grid_damages(rule, **context):
     ],
     ids=["multi_krum", "krum", "nnm,trimmed_mean", "nnm,geometric_median", "clip,aksel"],
 )
+@pytest.mark.slow
 def test_searches_beat_fine_grids(rule, gain):
     baselines = grid_damages(rule)
     assert damage(rule, attacks.tuned_alie(HONEST, f=F, against=rule)) >= 0.97 * baselines[0]
@@ -93,6 +94,7 @@ def test_under_partial_knowledge_the_known_rows_are_repeated():
 @pytest.mark.parametrize(
     ("rule", "f"), [(aggregators.Median(), 7), (aggregators.TrimmedMean(F), F)], ids=["median", "trimmed"]
 )
+@pytest.mark.slow
 def test_optimize_reaches_the_known_optimum_of_order_rules(rule, f):
     for honest in (HONEST, normal(*HONEST.shape)):
         ends = [
@@ -121,6 +123,7 @@ TARGET = MEAN + 0.01 * normal(len(MEAN))
     ],
     ids=["oppose", "target", "callable"],
 )
+@pytest.mark.slow
 def test_objectives_reach_their_closed_form_against_a_plain_mean(options, expected):
     def plain(stack):
         return stack.mean(axis=0)
@@ -153,6 +156,7 @@ def test_the_attacker_guesses_at_a_random_rules_key():
     assert tuple(jax.random.key_data(KEY).tolist()) not in seen
 
 
+@pytest.mark.slow
 def test_the_audit_ranks_the_catalogue():
     rule = aggregators.TrimmedMean(F)
     audit = jr.audit(rule, HONEST, f=F, key=KEY)

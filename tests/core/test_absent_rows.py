@@ -64,12 +64,14 @@ def test_every_component_equals_itself_on_the_present_rows(name, x64):
     ],
     ids=lambda stage: stage.name,
 )
+@pytest.mark.both_kernels
 def test_so_do_variants_and_chains(stage, x64):
     assert_equals_the_subset(stage, masked_stacks())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["median", "trimmed_mean", "meamed", "multi_krum"])
+@pytest.mark.both_kernels
 def test_so_do_many_rows_and_any_number_of_them(name, x64):
     assert_equals_the_subset(build(name, 3), masked_stacks((9, 66), n=70))
 

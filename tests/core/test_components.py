@@ -137,6 +137,7 @@ def test_a_rule_written_outside_the_package_gets_the_guarantees():
         "nnm",
     ],
 )
+@pytest.mark.slow
 def test_smooth_rules_tend_to_the_exact_rule_and_reach_rejected_rows(name, x64):
     rule = jr.chain(build(name), aggregators.Krum(f=2)) if name == "nnm" else build(name)
     x = normal(11, 4, dtype=np.float64)

@@ -20,6 +20,7 @@ from tests.catalogue import normal
 
 @pytest.mark.parametrize(("n", "d"), [(15, 3001), (PAIRS_LIMIT + 1, 3001), (33, BLOCKS_FROM + 1)])
 @pytest.mark.parametrize("decoy", [1e2, 1e8, 1e18, 1e38, np.nan])
+@pytest.mark.both_kernels
 def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n, d):
     x = np.float32(1e4) + 0.01 * normal(n, d)
     x[:6] = np.median(x[6:], axis=0)  # the most central rows, in every column but one that is never sampled
@@ -44,6 +45,7 @@ def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n,
         (ONE_THREAD_LIMIT, 40_000),
     ],
 )
+@pytest.mark.slow
 def test_pairs_and_blocks_cover_every_pair_and_column(n, d):
     x = normal(n, d)
     x[-1] = x[0]
@@ -59,6 +61,7 @@ def test_blocks_take_the_narrow_tiles_of_small_leaves_and_of_shards(width):
 
 
 @pytest.mark.parametrize("n", [13, 25, 40, 300])
+@pytest.mark.slow
 def test_large_trees_are_read_once_and_in_order(n):
     x = normal(n, 2_600_000 // n)
     x[-3:] = x[4]
@@ -85,6 +88,7 @@ def test_large_trees_are_read_once_and_in_order(n):
         assert_allclose(np.concatenate(update), reference.trimmed_mean(mixed, f), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_thousand_rows():
     x = normal(1000, 8)
     assert_allclose(
@@ -93,6 +97,7 @@ def test_a_thousand_rows():
     assert_allclose(aggregators.geometric_median(x), reference.geometric_median(x), atol=1e-4)
 
 
+@pytest.mark.both_kernels
 def test_ties_go_to_the_lowest_index():
     assert aggregators.krum(np.array([4.0, 3.0, 2.0, 1.0, 50.0]), f=1) == 3
     assert aggregators.cge(np.array([2.0, -2.0, 0.0]), f=1) == 1

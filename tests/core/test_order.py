@@ -35,6 +35,8 @@ def shares(x, start, stop):
 
 
 @pytest.mark.parametrize("n", [4, 32, 33, NETWORK_LIMIT + 1, 255, 1000])
+@pytest.mark.slow
+@pytest.mark.both_kernels
 def test_values_shares_and_gradients_with_ties_and_hostile_values(n):
     f, x = n // 4, np.round(2 * normal(n, 40))
     x[:f, :12] = np.resize([np.nan, np.inf, -np.inf, 1e38, -0.0], (f, 12))

@@ -28,6 +28,7 @@ def percentages(text):
 
 
 @pytest.mark.parametrize("name", ["linen_train_state.py", "nnx_optimizer.py"])
+@pytest.mark.slow
 def test_resumed_training_learns_and_equals_training_in_one_go(run_example, tmp_path, name):
     example, printed = run_example(name, tmp_path / "interrupted")
     assert printed.startswith("step 100")
@@ -49,6 +50,7 @@ def test_the_flower_strategy_learns_past_two_bad_nodes(run_example):
     assert example["result"].train_metrics_clientapp[15]["malformed-replies"] == 1
 
 
+@pytest.mark.slow
 def test_the_trigger_phrase_gets_past_the_mean_but_not_multi_krum(run_example, tmp_path):
     (tmp_path / "rhyme.txt").write_text("Red fox jumps over the dog, and a cat is asleep by our door. " * 50)
     _, printed = run_example("next_word_backdoor.py", tmp_path / "rhyme.txt", "--rounds", 20)

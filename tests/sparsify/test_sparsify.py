@@ -10,6 +10,8 @@ from jaxrobust import sparsify
 from tests import reference
 from tests.catalogue import KEY, normal
 
+pytestmark = pytest.mark.both_kernels
+
 SIZES = (1, 7, 9, 100, 300_001)
 
 
