@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jaxrobust as jr
-from jaxrobust.experiments import catalogue
+from jaxrobust.experiments import catalogue, cohorts
 from jaxrobust.experiments.catalogue import Choice, look_up
-from jaxrobust.experiments.console import real_share
 from jaxrobust.experiments.format_1 import is_ours
 from jaxrobust.experiments.resolution import NONE
 from jaxrobust.experiments.simulation import Simulation
@@ -16,11 +15,10 @@ from jaxrobust.experiments.syntax import parse_chain, parse_stage
 
 def cautions(simulation: Simulation) -> list[str]:
     config = simulation.config
-    clients, attackers = config.clients_per_round or 0, config.byzantine_per_round or 0
-    warnings = list(broken_bounds(config.rule, clients, attackers))
-    of_state = [
-        f"for the model's state, {text}" for text in broken_bounds(config.state_rule, clients, attackers)
-    ]
+    settings = config.model_dump()
+    broken = _bounds_at_risk if cohorts.is_irregular(settings) else _broken_bounds
+    warnings = list(broken(config.rule, settings))
+    of_state = [f"for the model's state, {text}" for text in broken(config.state_rule, settings)]
     if of_state and simulation.model_shapes[1] is not None:
         warnings += of_state
     if "trigger" in parse_stage(config.attack).arguments and not simulation.measures_backdoor:
@@ -28,21 +26,61 @@ def cautions(simulation: Simulation) -> list[str]:
             f"{parse_stage(config.attack).name} does not train on a trigger that the run knows, so no backdoor "
             "accuracy is given. Train on self.poison, and give your own poison a target and a trigger(inputs)"
         )
-    if config.sparsify != NONE and simulation.bytes_per_round is None:
+    if config.sparsify != NONE and simulation.bytes_per_client is None:
         warnings.append(f"{config.sparsify} has no message_bytes(layout), so bytes_sent is not given")
-    share = real_share(config.model_dump())
+    share = cohorts.real_share(settings)
     return [f"Warning: {text}." for text in warnings] + ([share] if share else [])
 
 
-def broken_bounds(rule: str, clients: int, attackers: int) -> Iterator[str]:
+class _Limit(NamedTuple):
+    """The most bad rows that a stage tolerates among those that reach it, and how to raise that."""
+
+    stage: str
+    rows: int
+    most: int
+    remedy: str
+
+
+def _broken_bounds(rule: str, settings: cohorts.Settings) -> Iterator[str]:
     """A line for each stage of the chain that can meet more bad rows than it tolerates."""
-    rows = clients
-    for choice in (look_up(catalogue.RULE, stage) for stage in parse_chain(rule)):
-        bad, (most, remedy) = min(attackers, rows), _tolerated(choice, rows)
-        if bad > most:
+    clients, attackers = settings["clients_per_round"], cohorts.most_attackers(settings)
+    for stage, rows, most, remedy in _limits(_choices(rule), clients):
+        if (bad := min(attackers, rows)) > most:
             what = "clients of a round are" if rows == clients else "buckets can be"
-            facts = f"{bad} of {rows} {what} Byzantine, and it tolerates {most}"
-            yield f"{choice.name} is past its bound: {facts}; {remedy}"
+            yield f"{stage} is past its bound: {bad} of {rows} {what} Byzantine, and it tolerates {most}; {remedy}"
+
+
+def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
+    """Where rounds differ, a line for each stage that can be expected to pass its bound in some of them."""
+    from scipy import stats  # It is slow to import, and few runs need it.
+
+    drawn, choices = settings["clients_per_round"], _choices(rule)
+    # Whoever answers is a uniform sample of all clients or, with a fixed number of attackers, of the round's.
+    pool, bad = (
+        (settings["clients"], settings["byzantine"])
+        if cohorts.is_random(settings)
+        else (drawn, cohorts.most_attackers(settings))
+    )
+    sizes = range(1, drawn + 1)
+    chances = stats.binom.pmf(sizes, drawn, 1 - settings["dropout"])
+    for limits in zip(*(_limits(choices, size) for size in sizes), strict=True):
+        mosts = [limit.most if limit.most < limit.rows else drawn for limit in limits]
+        risk = float(chances @ stats.hypergeom.sf(mosts, pool, bad, sizes))
+        if risk * settings["rounds"] >= 0.5:
+            stage, _, most, remedy = limits[-1]
+            yield (
+                f"{stage} is past its bound in about {100 * risk:.3g}% of the rounds, which hold more Byzantine "
+                f"clients than it tolerates ({most} in a full round); {remedy}"
+            )
+
+
+def _choices(rule: str) -> list[Choice]:
+    return [look_up(catalogue.RULE, stage) for stage in parse_chain(rule)]
+
+
+def _limits(choices: list[Choice], rows: int) -> Iterator[_Limit]:
+    for choice in choices:
+        yield _Limit(choice.name, rows, *_tolerated(choice, rows))
         if issubclass(_component(choice), jr.aggregators.Bucketing):
             rows = math.ceil(rows / choice.arguments["size"])
 

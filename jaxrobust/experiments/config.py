@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from jaxrobust.experiments import format_1
+from jaxrobust.experiments.cohorts import RANDOM
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.syntax import choose, is_number
+from jaxrobust.experiments.syntax import choose, is_number, same_word
 
 
 def _one_number(value: Any) -> Any:
@@ -24,6 +25,14 @@ def _one_of(choices: Any) -> BeforeValidator:
     return BeforeValidator(lambda word: choose(str(word), get_args(choices), "choice"))
 
 
+def _count_or_random(value: Any) -> Any:
+    if isinstance(value, str) and same_word(value, RANDOM):
+        return RANDOM
+    if isinstance(value, str) and not any(map(str.isdigit, value)):
+        raise ValueError(f"expected a whole number, or {RANDOM}")
+    return _one_number(value)
+
+
 def _join_rounds(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -33,6 +42,7 @@ _Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_one_number)]
 _Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_one_number)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_one_number)]
 _Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_one_number)]
+_Attackers = Annotated[_Count | Literal["random"], BeforeValidator(_count_or_random)]
 _Rounds = Annotated[str, BeforeValidator(_join_rounds)]
 _Algorithm = Literal["fedsgd", "fedavg"]
 _Knowledge = Literal["full", "own"]
@@ -57,7 +67,10 @@ class RunConfig(BaseModel):
     clients: _Positive = _setting(20, "All clients, the Byzantine ones included.")
     clients_per_round: _Positive | None = _setting(None, "Clients sampled in each round. By default, all.")
     byzantine: _Count = _setting(0, "Byzantine clients among all clients.")
-    byzantine_per_round: _Count | None = _setting(None, "Those in each round. By default, in proportion.")
+    byzantine_per_round: _Attackers | None = _setting(
+        None, "Those in each round, or random to draw a round from all clients. By default, in proportion."
+    )
+    dropout: _Share = _setting(0.0, "The probability that a client of a round does not answer.")
 
     attack: str = _setting("none", "What Byzantine clients do, such as ipm:epsilon=10.")
     attack_rounds: _Rounds | None = _setting(
@@ -71,7 +84,9 @@ class RunConfig(BaseModel):
     )
 
     rule: str = _setting("mean", "The server's chain of stages, such as nnm,trimmed_mean.")
-    tolerate: _Count | None = _setting(None, "The rule's f. By default, the Byzantine clients of a round.")
+    tolerate: _Count | None = _setting(
+        None, "The rule's f. By default, the Byzantine clients of an average round."
+    )
     state_rule: str = _setting("median", "The rule for model state, such as BatchNorm statistics.")
     root_size: _Count | None = _setting(None, "Examples kept for the server. By default 100 under fltrust.")
     weighted: bool = _setting(False, "Weigh clients by their examples; for the plain mean only.")
@@ -104,7 +119,12 @@ def later_defaults() -> dict[str, Any]:
 
 
 def is_whole_number(setting: str) -> bool:
-    return RunConfig.model_fields[setting].annotation in (int, _Count | None, _Positive | None)
+    return RunConfig.model_fields[setting].annotation in (
+        int,
+        _Count | None,
+        _Positive | None,
+        _Attackers | None,
+    )
 
 
 def flag(setting: str) -> str:

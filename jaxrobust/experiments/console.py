@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from jaxrobust.experiments.hosts import is_writer
+from jaxrobust.experiments.tally import FPR, PRECISION, RECALL
 
 # Without markup, so that brackets and colons in users' names and paths are shown as they are.
 _console = Console(markup=False, emoji=False, highlight=False)
@@ -37,22 +38,11 @@ def progress_bar(rounds: int) -> Iterator[Callable[[int], None]]:
 def describe(metrics: Mapping[str, Any]) -> str:
     """A row of metrics.csv in a few words."""
     words = [f"round {metrics['round']}", f"loss {metrics['train_loss']:.4g}"]
-    shares = {"test_accuracy": "test", "backdoor_accuracy": "backdoor"}
-    return "  ".join(words + [f"{word} {metrics[key]:.1%}" for key, word in shares.items() if key in metrics])
-
-
-def real_share(settings: Mapping[str, Any]) -> str | None:
-    """The attackers' share of a round, where that is not their share of all clients."""
-    sampled, attackers = settings.get("clients_per_round"), settings.get("byzantine_per_round")
-    clients, byzantine = settings.get("clients"), settings.get("byzantine")
-    if not (sampled and clients) or attackers is None or byzantine is None:
-        return None
-    if attackers * clients == byzantine * sampled:
-        return None
-    return (
-        f"Every round has {attackers} Byzantine of {sampled} clients ({100 * attackers / sampled:.3g}%), "
-        f"though they are {byzantine} of all {clients} ({100 * byzantine / clients:.3g}%)."
-    )
+    shares = {"test_accuracy": "test", "backdoor_accuracy": "backdoor", RECALL: "recall"}
+    words += [f"{word} {metrics[key]:.1%}" for key, word in shares.items() if metrics.get(key, -1) >= 0]
+    if metrics.get("skipped_rounds"):
+        words.append(f"{metrics['skipped_rounds']} skipped")
+    return "  ".join(words)
 
 
 def summary(metrics: Mapping[str, Any]) -> str:
@@ -62,9 +52,14 @@ def summary(metrics: Mapping[str, Any]) -> str:
         "val_accuracy": "validation accuracy",
         "backdoor_accuracy": "backdoor accuracy",
         "byzantine_weight": "Byzantine weight",
+        PRECISION: "detection precision",
+        RECALL: "detection recall",
+        FPR: "false positive rate",
     }
     lines = {name: f"{metrics[key]:.1%}" for key, name in shares.items() if metrics.get(key, -1) >= 0}
     lines["train loss"] = f"{metrics['train_loss']:.4g}"
+    if "skipped_rounds" in metrics:
+        lines["skipped rounds"] = str(metrics["skipped_rounds"])
     if "bytes_sent" in metrics:
         lines["bytes sent"] = decimal(metrics["bytes_sent"])
     lines["training time"] = f"{metrics['train_seconds']:.1f} s for {metrics['round']} rounds"

@@ -4,22 +4,24 @@ import contextlib
 import itertools
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxrobust.experiments import checkpoints, provenance, repeating, staleness, storage
+from jaxrobust.experiments import checkpoints, cohorts, provenance, repeating, staleness, storage
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.locks import FolderInUse, locked
+from jaxrobust.experiments.rounds import RoundRecord, read_rounds, write_rounds
+from jaxrobust.experiments.tally import Tally
 
 CHECKPOINTS_FOLDER = "checkpoints"
 REPLACED_FOLDER = "replaced"
 
-_RESULTS = (storage.METRICS_FILE, storage.WEIGHTS_FILE, CHECKPOINTS_FOLDER)
+_RESULTS = (storage.METRICS_FILE, storage.WEIGHTS_FILE, storage.ROUNDS_FILE, CHECKPOINTS_FOLDER)
 
 
 class Journal:
@@ -36,6 +38,8 @@ class Journal:
         self._checkpoints = folder / CHECKPOINTS_FOLDER
         self._metrics: list[dict[str, Any]] = []
         self._weights: list[dict[str, Any]] = []
+        self._records: list[RoundRecord] = []
+        self.tally = Tally()
         self._last_saved = 0
 
     def final_metrics(self) -> dict[str, Any] | None:
@@ -60,6 +64,8 @@ class Journal:
             self._check_longer(stored)
         try:
             rows = storage.read_metrics(self.folder, stored["rounds"])
+            if not rows or rows[-1]["round"] != self.config.rounds:
+                read_rounds(self.folder)  # Only a run that goes on needs every line of it.
         except storage.Damaged as damage:
             return None, str(damage)
         result = rows[-1] if is_same and rows and rows[-1]["round"] == self.config.rounds else None
@@ -146,10 +152,14 @@ class Journal:
         """The round and the state of the newest sound checkpoint, or else 0 and `fresh`."""
         metrics = storage.read_numbers(self.folder / storage.METRICS_FILE)
         weights = storage.read_numbers(self.folder / storage.WEIGHTS_FILE)
-        evaluated = {row["round"] for row in metrics}
+        evaluated, records = {row["round"] for row in metrics}, read_rounds(self.folder)
         for round_ in checkpoints.saved_rounds(self._checkpoints):
             if round_ not in evaluated or round_ > len(weights):
                 continue  # The process stopped between the checkpoint and its rows.
+            earlier = [record for record in records if record.round <= round_]
+            if len(earlier) < round_ and cohorts.is_irregular(self.config.model_dump()):
+                say(f"{self.folder / storage.ROUNDS_FILE} lacks rounds up to {round_}. Going further back.")
+                continue
             try:
                 state = checkpoints.restore(self._checkpoints, round_, fresh)
             except checkpoints.DamagedCheckpoint as damage:
@@ -158,10 +168,16 @@ class Journal:
             say(f"Resuming {self.folder} after round {round_}.")
             self._metrics = [row for row in metrics if row["round"] <= round_]
             self._weights, self._last_saved = weights[:round_], round_
+            self._records = earlier
+            self.tally.add(earlier)
             return round_, state
         return 0, fresh
 
-    def add_rounds(self, weights: np.ndarray, byzantine_weights: np.ndarray) -> None:
+    def add_rounds(
+        self, weights: np.ndarray, byzantine_weights: np.ndarray, records: Sequence[RoundRecord]
+    ) -> None:
+        self._records += records
+        self.tally.add(records)
         for shares, byzantine in zip(weights, byzantine_weights, strict=True):
             row = {"byzantine_weight": byzantine} | {f"slot_{i}": share for i, share in enumerate(shares)}
             rounded = {column: float(f"{value:.6g}") for column, value in row.items()}
@@ -177,6 +193,8 @@ class Journal:
         finished = round_ == self.config.rounds
         if finished or state is not None:
             storage.write_csv(self.folder / storage.WEIGHTS_FILE, self._weights)
+            if self._records:
+                write_rounds(self.folder, self._records)
         saving = state is not None and (self._alone or not finished)
         if saving:
             checkpoints.save(self._checkpoints, round_, state)
@@ -190,3 +208,21 @@ class Journal:
             self._last_saved = round_
         elif finished:
             shutil.rmtree(self._checkpoints, ignore_errors=True)
+        if finished:
+            self._remark_on_rounds()
+
+    def _remark_on_rounds(self) -> None:
+        """Say what the final metrics do not show."""
+        records, rounds = self._records, self.config.rounds
+        if records and records[-1].rejected is not None and len(records) < rounds:
+            say(
+                f"{self.folder} has no detection figures, as {rounds - len(records)} of its rounds were trained "
+                "without a record of rejections. To get them, train it again in another folder."
+            )
+        first = cohorts.first_byzantine(self.config.model_dump())
+        held = [record for record in records if max(record.present, default=-1) >= first]
+        if idle := sum(bool(record.info.get("attack/skipped")) for record in held):
+            say(
+                f"Warning: in {idle} of the {len(held)} rounds of {self.folder} that held Byzantine clients, the "
+                "attack lacked the rows that it needs, so they sent honest updates."
+            )

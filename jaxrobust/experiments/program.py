@@ -76,10 +76,29 @@ class Cell(NamedTuple):
 
 
 class Log(NamedTuple):
-    """A row for each round of a call."""
+    """A row for each round of a call. What the round does not report is None."""
 
     loss: Any
+    skipped: Any
+    info: dict[str, Any]  # The stages' own scalars.
+    client_ids: Any
+    present: Any
+    attackers: Any
+    rejected: Any
     weights: Any
+
+    @classmethod
+    def of(cls, metrics: dict[str, Any]) -> "Log":
+        """From the metrics of a round, whose first axis has length 1."""
+        info = {
+            name: value
+            for name, value in metrics.items()
+            if name not in {*cls._fields, "byzantine_weight"} - {"info"}
+            and getattr(value, "shape", None) == (1,)
+            if any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.bool, jnp.integer, jnp.floating))
+        }
+        log = cls(info=info, **{name: metrics.get(name) for name in cls._fields if name != "info"})
+        return log._replace(loss=log.loss.astype(float), weights=log.weights.astype(float))
 
 
 @jax.jit
@@ -100,19 +119,20 @@ def advance(run: tuple[Cell, Any], examples: Examples, rounds: jax.Array) -> tup
     cell, state = run
     sampler, data = cell.program.sampler, cell.clients._replace(examples=examples)
 
-    def one_round(index: jax.Array, carry: tuple[Any, Log]) -> tuple[Any, Log]:
-        state, log = carry
+    @jax.jit  # So that the trace which gives the log's shapes serves the loop too.
+    def one_round(state: Any) -> tuple[Any, Log]:
         lr = cell.lr * cell.program.schedule(state.round)
         round_ = _make_round(cell, lr, has_model_state=state.model_state is not None)
         state, metrics = federated.train(round_, state, data, sampler=sampler, key=_keys(cell)[1], rounds=1)
-        return state, Log(
-            log.loss.at[index].set(metrics["loss"][0]), log.weights.at[index].set(metrics["weights"][0])
-        )
+        return state, Log.of(metrics)
 
-    empty = Log(
-        jnp.zeros(LONGEST_CALL), jnp.zeros((LONGEST_CALL, sampler.clients or cell.program.population))
-    )
-    state, log = jax.lax.fori_loop(0, rounds, one_round, (state, empty))
+    def logged_round(index: jax.Array, carry: tuple[Any, Log]) -> tuple[Any, Log]:
+        state, entry = one_round(carry[0])
+        return state, jax.tree.map(lambda rows, row: rows.at[index].set(row[0]), carry[1], entry)
+
+    shapes = one_round.eval_shape(state)[1]
+    empty = jax.tree.map(lambda row: jnp.zeros((LONGEST_CALL, *row.shape[1:]), row.dtype), shapes)
+    state, log = jax.lax.fori_loop(0, rounds, logged_round, (state, empty))
     return _laid_out(state, cell.program), log
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jaxrobust.experiments import catalogue, identity
+from jaxrobust.experiments import catalogue, cohorts, identity
 from jaxrobust.experiments.catalogue import Kind, accepts, look_up
 from jaxrobust.experiments.config import RunConfig, flag
 from jaxrobust.experiments.datasets import DATASETS
@@ -27,7 +27,7 @@ def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunCon
     """With `attack_needs_attackers` off, no Byzantine clients means no attack rather than an error."""
     for step in (_spell_names, _count_clients, _spell_rules, _choose_algorithm):
         config = config.model_copy(update=step(config))
-    if config.attack != NONE and not config.byzantine_per_round:
+    if config.attack != NONE and not cohorts.most_attackers(config.model_dump()):
         if attack_needs_attackers:
             raise Impossible("an attack needs attackers; set --byzantine to 1 or more, or use --attack none")
         return config.model_copy(update={"attack": NONE})
@@ -98,13 +98,14 @@ def _count_clients(config: RunConfig) -> dict[str, Any]:
     if attackers is None:
         attackers = attackers_in_proportion(byzantine, sampled, clients)
     fewest, most = max(0, sampled - (clients - byzantine)), min(byzantine, sampled - 1)
-    if not fewest <= attackers <= most:
+    if isinstance(attackers, int) and not fewest <= attackers <= most:
         raise Impossible(
             f"a round of {sampled} out of {clients} clients, {byzantine} of them Byzantine, cannot have "
-            f"{attackers} Byzantine; set --byzantine-per-round from {fewest} to {most}"
+            f"{attackers} Byzantine; set --byzantine-per-round from {fewest} to {most}, or to random"
         )
-    tolerate = attackers if config.tolerate is None else config.tolerate
-    return {"clients_per_round": sampled, "byzantine_per_round": attackers, "tolerate": tolerate}
+    counts = {"clients_per_round": sampled, "byzantine_per_round": attackers}
+    usual = cohorts.usual_attackers(config.model_dump() | counts)
+    return counts | {"tolerate": usual if config.tolerate is None else config.tolerate}
 
 
 def _spell_rules(config: RunConfig) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from jaxrobust.experiments import staleness, storage
 from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.rounds import RoundRecord, read_rounds
 
-__all__ = ["load_results"]
+__all__ = ["load_results", "load_rounds"]
 
 _MEND = "Restore the file, or repeat the command that trained the run."
 
@@ -53,6 +54,9 @@ class StoredRun:
     def weights(self) -> list[dict[str, Any]]:
         return storage.read_numbers(self.folder / storage.WEIGHTS_FILE)
 
+    def rounds(self) -> list[RoundRecord]:
+        return read_rounds(self.folder)
+
 
 def load_results(folder: str | Path, *, history: bool = False) -> list[dict[str, Any]]:
     """A run's or a sweep's results, as the records that `pandas.DataFrame` takes.
@@ -70,6 +74,20 @@ def load_results(folder: str | Path, *, history: bool = False) -> list[dict[str,
         for metrics in run.metrics if history else [run.metrics[-1] if run.has_ended else {}]:
             records.append({"run_id": run.run_id, "status": status, **run.settings, **metrics})
     return records
+
+
+def load_rounds(folder: str | Path) -> list[dict[str, Any]]:
+    """A record for each round of a run, or of each run of a sweep, as `pandas.DataFrame` takes them.
+
+    Each holds `run_id`, `round`, `skipped`, and lists of client ids: the `clients` that were drawn, those `absent`,
+    the `attackers` that sent a forged row and, under a rule that gives verdicts, those `rejected`. Every scalar in
+    a stage's `info` follows as `info_<name>`. A run keeps these records only if its rule rejects rows, a stage
+    reports a scalar, or its rounds differ in size or attackers. Stale and damaged runs raise a warning.
+    """
+    runs = read_runs(folder)
+    for fault in faults(runs):
+        warnings.warn(fault, stacklevel=2)
+    return [{"run_id": run.run_id, **one.flat()} for run in runs if not run.damage for one in run.rounds()]
 
 
 def faults(runs: Sequence[StoredRun]) -> list[str]:

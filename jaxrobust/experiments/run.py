@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrobust.experiments import console, storage
+from jaxrobust.experiments import cohorts, console, storage
 from jaxrobust.experiments.cautions import cautions
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.devices import announce_devices
@@ -49,10 +49,9 @@ def _train(config: RunConfig, journal: Journal) -> None:
         if not on_writer(journal.claim, held):
             return
         announce_devices()
-        sampling = f"; {config.clients_per_round} a round, of which {config.byzantine_per_round} Byzantine"
+        clients = cohorts.describe_clients(config.model_dump())
         console.say(
-            f"{config.model} on {config.dataset}, {config.clients} clients of which {config.byzantine} Byzantine"
-            f"{sampling * (config.clients_per_round != config.clients)}, attack {config.attack}, rule {config.rule}"
+            f"{config.model} on {config.dataset}, {clients}, attack {config.attack}, rule {config.rule}"
         )
         for remark in remarks:
             console.say(remark)

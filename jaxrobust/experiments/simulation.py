@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from jaxrobust import federated
 from jaxrobust.attacks import TrainingAttack
-from jaxrobust.experiments import catalogue, program, stages
+from jaxrobust.experiments import catalogue, cohorts, program, stages
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.datasets import Dataset, Examples, load_dataset
-from jaxrobust.experiments.failures import refusals
+from jaxrobust.experiments.failures import Impossible, refusals
 from jaxrobust.experiments.format_1 import is_ours
 from jaxrobust.experiments.models import client_chunk
 from jaxrobust.experiments.resolution import needs_root
@@ -35,7 +35,7 @@ class Simulation:
             config.dataset, data_dir=config.data_dir, validation_fraction=config.validation_fraction
         )
         with refusals():
-            attackers = config.byzantine_per_round or 0
+            attackers = cohorts.most_attackers(config.model_dump())
             attack, self._backdoor = stages.build_attack(config.attack, attackers, self.dataset)
             rounds = config.attack_rounds if attack is not None else None
             self.cell = program.Cell(
@@ -56,10 +56,23 @@ class Simulation:
 
     def trace(self) -> Any:
         """The training program's jaxpr. Every bound is checked on the way, and nothing is computed."""
-        cell, examples = shapes_of((self.cell, self.dataset.train))
-        with refusals():
-            state = jax.eval_shape(program.start, cell, examples)
-            return jax.make_jaxpr(program.advance)((cell, state), examples, np.int32(0))
+        own = self.cell.program
+        if self.config.dropout:
+            # Under a mask a broken bound only skips the round, and one that a full round breaks would skip all.
+            self._trace(dataclasses.replace(own, sampler=dataclasses.replace(own.sampler, dropout=0.0)))
+        return self._trace(own)
+
+    def _trace(self, settings: program.Program) -> Any:
+        cell, examples = shapes_of((self.cell._replace(program=settings), self.dataset.train))
+        try:
+            with refusals():
+                state = jax.eval_shape(program.start, cell, examples)
+                return jax.make_jaxpr(program.advance)((cell, state), examples, np.int32(0))
+        except Impossible as error:
+            if "absent" not in str(error) or not cohorts.is_irregular(self.config.model_dump()):
+                raise
+            cause = "--dropout" if settings.sampler.dropout else "--byzantine-per-round random"
+            raise Impossible(f"{error}. Rows are absent because of {cause}") from None
 
     @functools.cached_property
     def backdoor_test(self) -> Examples | None:
@@ -112,20 +125,21 @@ class Simulation:
         return shapes
 
     @functools.cached_property
-    def bytes_per_round(self) -> int | None:
-        """What all the clients of a round upload, model state included; None if the compressor does not say."""
+    def bytes_per_client(self) -> int | None:
+        """What a client uploads in a round, model state included; None if the compressor does not say."""
         params, model_state = self.model_shapes
         with refusals():
             update_bytes = declared_bytes(params, self.cell.sparsifier)
         if update_bytes is None:
             return None
         state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model_state))
-        return (self.config.clients_per_round or 0) * int(update_bytes + state_bytes)
+        return int(update_bytes + state_bytes)
 
     def _program(self, mesh: Mesh | None) -> program.Program:
         config = self.config
         network = stages.build_network(config.model, self.dataset.classes, self.dataset.train.x.shape[1:])
         is_sampled = config.clients_per_round != config.clients
+        is_drawn = is_sampled or config.byzantine_per_round == cohorts.RANDOM
         return program.Program(
             network=network,
             sampler=federated.Sampler(
@@ -133,8 +147,9 @@ class Simulation:
                 local_steps=config.local_steps if config.algorithm == "fedavg" else None,
                 clients=config.clients_per_round if is_sampled else None,
                 attackers=config.byzantine,
-                attackers_per_round=config.byzantine_per_round if is_sampled else None,
+                attackers_per_round=config.byzantine_per_round if is_drawn else None,
                 weighted=config.weighted,
+                dropout=config.dropout,
             ),
             population=config.clients,
             knowledge=config.knowledge,

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 METRICS_FILE = "metrics.csv"
 WEIGHTS_FILE = "weights.csv"
+ROUNDS_FILE = "rounds.csv"
 RESULTS_FILE = "results.csv"
 SOURCES_FILE = "sources.json"
 RUNS_FOLDER = "runs"
@@ -78,7 +79,7 @@ def read_numbers(path: Path) -> list[dict[str, Any]]:
     try:
         return [
             {"round": int(row["round"])} | {column: _as_number(cell) for column, cell in row.items()}
-            for row in csv.DictReader(_whole_lines(path))
+            for row in csv.DictReader(whole_lines(path))
         ]
     except Damaged:
         raise
@@ -86,7 +87,7 @@ def read_numbers(path: Path) -> list[dict[str, Any]]:
         raise Damaged(f"{path} is damaged ({error!r})") from None
 
 
-def _whole_lines(path: Path) -> list[str]:
+def whole_lines(path: Path) -> list[str]:
     """A cut can leave a shorter number that still parses, but it takes the last line's end with it."""
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     lines = text.rstrip("\n").split("\n")
@@ -119,11 +120,14 @@ def read_config_json(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not {"format_version", "run_id", "rounds"} <= config.keys():
         raise Damaged(f"{path} was not written by jaxrobust; use another folder")
     if config["format_version"] != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {config['format_version']}, and this release reads "
-            f"version {FORMAT_VERSION}; upgrade jaxrobust"
-        )
+        raise unknown_version(path, config["format_version"])
     return config | {name: value for name, value in later_defaults().items() if name not in config}
+
+
+def unknown_version(path: Path, version: Any) -> UserError:
+    return UserError(
+        f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}; upgrade jaxrobust"
+    )
 
 
 def versions_in(config: Mapping[str, Any]) -> dict[str, str]:
@@ -137,9 +141,13 @@ def read_metrics(folder: Path, rounds: int) -> list[dict[str, Any]]:
     if rows and (missing := {"train_loss", "test_accuracy"} - rows[0].keys()):
         raise Damaged(f"{folder / METRICS_FILE} is damaged (its rows lack {', '.join(sorted(missing))})")
     if weights.exists():
-        weighed = len(_whole_lines(weights)) - 1
+        weighed = len(whole_lines(weights)) - 1
         if rows and weighed < rows[-1]["round"] == rounds:
             raise Damaged(f"{weights} is damaged (it is cut short)")
+    if (record := folder / ROUNDS_FILE).exists():
+        last = whole_lines(record)[-1].partition(",")[0]
+        if rows and rows[-1]["round"] == rounds and not (last.isdecimal() and int(last) >= rounds):
+            raise Damaged(f"{record} is damaged (it is cut short)")
     return rows
 
 

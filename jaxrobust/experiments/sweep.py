@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxrobust.experiments import provenance, staleness, storage
-from jaxrobust.experiments.config import SETTINGS
+from jaxrobust.experiments.config import SETTINGS, later_defaults
 from jaxrobust.experiments.console import describe, progress_bar, say
 from jaxrobust.experiments.devices import announce_devices
 from jaxrobust.experiments.errors import UserError
@@ -155,8 +155,14 @@ class Sweep:
             folders = sorted(storage.run_folders(self._out), key=lambda one: place.get(one.name, len(place)))
             runs = with_staleness([run for run in map(self._if_finished, folders) if run])
             any_stale = any(run.stale for run in runs)
+            # A table that format 1 could hold keeps its columns.
+            unused = {
+                key
+                for key, default in later_defaults().items()
+                if all(run.config[key] == default for run in runs)
+            }
             rows = [
-                {key: run.config.get(key) for key in ("run_id", *SETTINGS)}
+                {key: run.config.get(key) for key in ("run_id", *SETTINGS) if key not in unused}
                 | run.metrics[-1]
                 | ({"stale": "; ".join(f"{name} has changed" for name in run.stale)} if any_stale else {})
                 for run in runs

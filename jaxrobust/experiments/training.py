@@ -1,5 +1,6 @@
 """The loop on the host: advance a batch of runs, evaluate them, and keep their journals."""
 
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxrobust.experiments import program
-from jaxrobust.experiments.evaluation import evaluate
 from jaxrobust.experiments.hosts import on_writer
 from jaxrobust.experiments.journal import Journal
+from jaxrobust.experiments.measuring import measure
 from jaxrobust.experiments.simulation import Simulation
 from jaxrobust.federated.lanes import Lanes
 
@@ -65,7 +66,7 @@ class Trainer:
             done += rounds
             models = self._lanes.unstack((state.params, state.model_state))
             rows = {
-                lane: on_writer(_measure, *run, done, models[lane], logs[lane], seconds / len(runs))
+                lane: on_writer(measure, *run, done, models[lane], logs[lane], seconds / len(runs))
                 for lane, run in runs.items()
             }
             began = on_writer(time.perf_counter)
@@ -89,31 +90,10 @@ class Trainer:
             state, log = jax.block_until_ready(self._advance((cells, state), examples, np.int32(count)))
             took = on_writer(float, time.perf_counter() - began)
             self._rounds_per_call = int(np.clip(count * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
-            pieces.append(
-                [program.Log(*(part[:count] for part in lane)) for lane in self._lanes.unstack(log)]
-            )
+            pieces.append(jax.tree.map(operator.itemgetter(slice(count)), self._lanes.unstack(log)))
             rounds, seconds = rounds - count, seconds + took
             self._on_rounds(count * runs)
         logs = [
             jax.tree.map(lambda *parts: np.concatenate(parts), *lane) for lane in zip(*pieces, strict=True)
         ]
         return state, logs, seconds
-
-
-def _measure(
-    simulation: Simulation, journal: Journal, done: int, model: Any, log: program.Log, seconds: float
-) -> dict[str, Any]:
-    """The row of metrics.csv for the rounds in `log`, whose weights go to the journal."""
-    first_attacker = log.weights.shape[1] - (simulation.config.byzantine_per_round or 0)
-    with np.errstate(invalid="ignore"):  # A run that diverges is a result.
-        byzantine_weights = log.weights[:, first_attacker:].sum(axis=1, dtype=float)
-        loss = float(log.loss.mean(dtype=float))
-    journal.add_rounds(log.weights, byzantine_weights)
-    return {
-        "round": done,
-        "train_loss": loss,
-        **evaluate(simulation, *model),
-        "byzantine_weight": round(float(byzantine_weights.mean()), 6),
-        "train_seconds": round(journal.train_seconds + seconds, 6),
-        **({} if simulation.bytes_per_round is None else {"bytes_sent": done * simulation.bytes_per_round}),
-    }

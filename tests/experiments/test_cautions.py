@@ -95,7 +95,7 @@ def test_a_declared_trigger_is_trained_on_and_measured_unless_another_is_asked_f
 
 
 def test_bytes_are_what_a_compressor_declares():
-    assert simulate(sparsify="own.counted,error_feedback").bytes_per_round == 7 * 82
+    assert simulate(sparsify="own.counted,error_feedback").bytes_per_client == 82
 
 
 def test_a_run_announces_its_cautions_and_omits_the_figures(cli):

@@ -1,18 +1,16 @@
 """The report's plots. They use no pyplot, so they need no display and leave no global state."""
 
 import math
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
+from jaxrobust.experiments.cohorts import most_attackers
+from jaxrobust.experiments.report import clients
+from jaxrobust.experiments.report.canvas import colours, draw_strips, label_rows, round_axis, subplots
 from jaxrobust.experiments.report.labels import reading_order, titled
 from jaxrobust.experiments.report.panels import (
     BACKDOOR,
@@ -41,7 +39,6 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A dollar sign in a user's name is text.
     "text.usetex": False,
 }
-_COLUMNS = 4
 _LINE_STYLES = ("-", "--", "-.", ":")
 
 
@@ -56,9 +53,11 @@ def figures(layout: Layout) -> Iterator[tuple[str, Figure]]:
         if panel.attacks(BACKDOOR):
             yield f"backdoor{suffix}", _curves(panel, BACKDOOR, rules)
         if len(runs) == 1 and (weights := runs[0].weights()):
-            yield f"got_through{suffix}", _slot_shares(panel, runs[0], weights)
-        elif len(runs) > 1 and any(map(_attackers, runs)):
+            yield f"got_through{suffix}", clients.shares(panel, runs[0], weights)
+        elif len(runs) > 1 and any(most_attackers(run.settings) for run in runs):
             yield f"got_through{suffix}", _byzantine_shares(panel)
+        if judged := clients.judged_runs(panel):
+            yield f"rejected{suffix}", clients.rejections(panel, judged)
     axes = list(HEATMAP_AXES)
     if determines([panel.settings for panel in layout.panels], "byzantine", "byzantine_per_round"):
         axes.append("byzantine_per_round")
@@ -71,7 +70,7 @@ def _curves(panel: Panel, metric: str, all_rules: Sequence[str]) -> Figure:
     """A plot for each attack. A rule looks the same in every panel."""
     has_bands = any(len(_drawn(cell)) > 1 for cell in panel.cells.values())
     title = titled(TITLES[metric] + (", mean ± deviation over seeds" if has_bands else ""), panel.settings)
-    figure, plots = _subplots(title, panel.attacks(metric), height=2.7 + 0.05 * len(panel.rules))
+    figure, plots = subplots(title, panel.attacks(metric), height=2.7 + 0.05 * len(panel.rules))
     looks: dict[str, dict[str, Any]] = {
         rule: {"color": f"C{i % 10}", "linestyle": _LINE_STYLES[i // 10 % len(_LINE_STYLES)]}
         for i, rule in enumerate(all_rules)
@@ -93,7 +92,7 @@ def _curves(panel: Panel, metric: str, all_rules: Sequence[str]) -> Figure:
                 legend["unfinished"] = Line2D([], [], color="k", marker="x", linestyle="")
         for first, last in _attack_window(panel, attack):
             legend["attack rounds"] = plot.axvspan(first - 0.5, last + 0.5, color="0.9", lw=0, zorder=0)
-        _round_axis(plot)
+        round_axis(plot)
         plot.set(ylim=(-2, 102), xlim=(0, None))
         plot.grid(alpha=0.3)
     columns = max(1, int(figure.get_figwidth() * 13 / (max(map(len, legend)) + 8)))
@@ -113,7 +112,7 @@ def _attack_window(panel: Panel, attack: str) -> list[tuple[int, int]]:
 def _byzantine_shares(panel: Panel) -> Figure:
     """For each attack, a strip for each rule: the attackers' share of the aggregate in each round."""
     title = titled("Who got through, mean over seeds", panel.settings)
-    figure, plots = _subplots(title, panel.attacks(), height=1.5 + 0.25 * len(panel.rules), margin=1.8)
+    figure, plots = subplots(title, panel.attacks(), height=1.5 + 0.25 * len(panel.rules), margin=1.8)
     last = max(run.settings["rounds"] for cell in panel.cells.values() for run in cell.runs)
     shares = np.full((len(plots), len(panel.rules), last), np.nan)
     for attack, strips in zip(plots, shares, strict=True):
@@ -123,30 +122,12 @@ def _byzantine_shares(panel: Panel) -> Figure:
             if rounds:
                 strip[np.subtract(rounds, 1)] = values.mean(0)
     for plot, strips in zip(plots.values(), shares, strict=True):
-        image = _strips(plot, strips, most=np.max(shares, where=np.isfinite(shares), initial=1))
+        image = draw_strips(plot, strips, most=np.max(shares, where=np.isfinite(shares), initial=1))
         plot.hlines(np.arange(1, len(panel.rules)) - 0.5, 0.5, last + 0.5, color="w")
-        _label_rows(plot, panel.rules)
+        label_rows(plot, panel.rules)
     if np.isnan(shares).any():
         figure.supxlabel("Grey: not recorded", fontsize="medium")
     figure.colorbar(image, ax=list(plots.values()), label="attackers' share (%)")
-    return figure
-
-
-def _slot_shares(panel: Panel, run: StoredRun, weights: Sequence[dict[str, Any]]) -> Figure:
-    """One run: the share of every row of the stack in each round."""
-    [(rule, attack)] = panel.cells
-    title = titled("Who got through", panel.settings)
-    figure, plots = _subplots(title, [f"{rule} under {attack}"], height=3.6, margin=3)
-    [plot] = plots.values()
-    shares = 100 * np.array([[row[key] for row in weights] for key in weights[0] if key.startswith("slot_")])
-    image = _strips(plot, shares, most=np.max(shares, where=np.isfinite(shares), initial=1e-3))
-    plot.yaxis.set_major_locator(MaxNLocator(integer=True))
-    is_sampled = run.settings.get("clients_per_round") != run.settings.get("clients")
-    label = "place in the round" if is_sampled else "client"
-    plot.set_ylabel(f"{label} (attackers below the line)" if _attackers(run) else label)
-    if _attackers(run):
-        plot.axhline(len(shares) - _attackers(run) - 0.5, color="tab:blue")
-    figure.colorbar(image, label="share of the aggregate (%)")
     return figure
 
 
@@ -157,7 +138,7 @@ def _heatmap(settings: Settings, panels: Sequence[Panel], shared: Settings) -> F
     rules = sorted({rule for panel in panels for rule in panel.rules}, key=reading_order)
     attacks = {attack for (count, _), panel in places.items() if count for attack in panel.attacks()}
     title = titled("Test accuracy (%) under the worst attack", settings)
-    figure, plots = _subplots(title, rules, height=1.4 + 0.4 * len(splits), margin=1.8)
+    figure, plots = subplots(title, rules, height=1.4 + 0.4 * len(splits), margin=1.8)
     for rule, plot in plots.items():
         scores = np.full((len(splits), len(counts)), np.nan)
         for row, column in np.ndindex(scores.shape):
@@ -170,51 +151,12 @@ def _heatmap(settings: Settings, panels: Sequence[Panel], shared: Settings) -> F
             if text.endswith("*"):
                 figure.supxlabel("* some attacks have no finished run", fontsize="medium")
             plot.text(column, row, text, ha="center", va="center", color="w" if score < 55 else "k")
-        image = plot.imshow(scores, _colours("viridis"), vmin=0, vmax=100, aspect="auto")
+        image = plot.imshow(scores, colours("viridis"), vmin=0, vmax=100, aspect="auto")
         plot.set_xticks(range(len(counts)), map(str, counts))
         plot.set_xlabel("Byzantine clients")
-        _label_rows(plot, splits)
+        label_rows(plot, splits)
     figure.colorbar(image, ax=list(plots.values()))
     return figure
-
-
-def _subplots(
-    title: str, names: Sequence[str], *, height: float, margin: float = 0
-) -> tuple[Figure, dict[str, Axes]]:
-    rows = math.ceil(len(names) / _COLUMNS)
-    columns = math.ceil(len(names) / rows)
-    width = max(5.5, 3 * columns + margin)
-    figure = Figure((width, height * rows + 0.5), layout="constrained")
-    figure.suptitle(textwrap.fill(title, int(11 * width)))
-    plots = {name: figure.add_subplot(rows, columns, place) for place, name in enumerate(names, 1)}
-    for name, plot in plots.items():
-        plot.set_title(textwrap.fill(name, int(12 * (width - margin / 2) / columns)))
-    return figure, plots
-
-
-def _strips(plot: Axes, shares: np.ndarray, *, most: float) -> AxesImage:
-    """Rows of shares over the rounds. Grey stands for a share that was not recorded."""
-    rows, rounds = shares.shape
-    _round_axis(plot)
-    extent = (0.5, rounds + 0.5, rows - 0.5, -0.5)
-    return plot.imshow(
-        shares, _colours("YlOrRd"), vmin=0, vmax=most, aspect="auto", extent=extent, interpolation="none"
-    )
-
-
-def _colours(name: str) -> mpl.colors.Colormap:
-    return mpl.colormaps[name].with_extremes(bad="0.8")
-
-
-def _round_axis(plot: Axes) -> None:
-    plot.set_xlabel("round")
-    plot.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-
-
-def _label_rows(plot: Axes, labels: Sequence[Any]) -> None:
-    place = plot.get_subplotspec()
-    plot.set_yticks(range(len(labels)), [textwrap.fill(str(label), 30) for label in labels])
-    plot.tick_params(labelleft=place is not None and place.is_first_col())
 
 
 def _drawn(cell: Cell) -> list[StoredRun]:
@@ -227,10 +169,6 @@ def _series(tables: Sequence[Sequence[dict[str, Any]]], column: str) -> tuple[li
     rounds = common_rounds(tables)
     by_round = ({row["round"]: row.get(column, math.nan) for row in table} for table in tables)
     return rounds, 100 * np.array([[values[round_] for round_ in rounds] for values in by_round])
-
-
-def _attackers(run: StoredRun) -> int:
-    return int(run.settings.get("byzantine_per_round") or 0)
 
 
 def _suffixes(count: int) -> list[str]:

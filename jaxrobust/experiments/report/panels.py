@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from jaxrobust.experiments.console import real_share
+from jaxrobust.experiments.cohorts import real_share, usual_attackers
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report.labels import describe, reading_order, short_names
 from jaxrobust.experiments.results import StoredRun, faults
@@ -17,10 +17,10 @@ TEST, VALIDATION, BACKDOOR = "test_accuracy", "val_accuracy", "backdoor_accuracy
 HEATMAP_AXES = ("byzantine", "split")
 
 # Left at their defaults, these settings only repeat another.
-_ECHOES = {
-    "clients_per_round": "clients",
-    "byzantine_per_round": "byzantine",
-    "tolerate": "byzantine_per_round",
+_ECHOES: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "clients_per_round": lambda settings: settings.get("clients"),
+    "byzantine_per_round": lambda settings: settings.get("byzantine"),
+    "tolerate": usual_attackers,
 }
 
 Settings = dict[str, Any]
@@ -63,6 +63,10 @@ class Cell:
     def has(self, metric: str) -> bool:
         return math.isfinite(self.score(metric).mean)
 
+    def reports(self, metric: str) -> bool:
+        """Whether any run has this column, be it NaN."""
+        return any(metric in row for run in self.runs for row in run.metrics[:1])
+
     def best_round(self) -> int:
         """The first with the highest validation accuracy. The test set never picks a result."""
         rounds = common_rounds([run.metrics for run in self.ended])
@@ -89,9 +93,7 @@ class Panel:
     def attacks(self, metric: str = TEST) -> list[str]:
         """The attacks under which `metric` is measured. Every run measures the test accuracy."""
         measured = {
-            attack
-            for (_, attack), cell in self.cells.items()
-            if metric == TEST or any(metric in row for run in cell.runs for row in run.metrics[:1])
+            attack for (_, attack), cell in self.cells.items() if metric == TEST or cell.reports(metric)
         }
         return sorted(measured, key=reading_order)
 
@@ -166,7 +168,7 @@ def _settings(runs: Sequence[StoredRun]) -> list[Settings]:
     echoes = {
         key: None
         for key, source in _ECHOES.items()
-        if all(run.settings.get(key) == run.settings.get(source) for run in runs)
+        if all(run.settings.get(key) == source(run.settings) for run in runs)
     }
     rows = []
     for settings in (run.settings for run in runs):

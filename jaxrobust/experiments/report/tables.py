@@ -16,6 +16,7 @@ from jaxrobust.experiments.report.panels import (
     across,
 )
 from jaxrobust.experiments.storage import FORMAT_VERSION
+from jaxrobust.experiments.tally import DETECTION, RECALL
 
 MISSING = "n/a"
 TITLES = {TEST: "Test accuracy (%)", BACKDOOR: "Backdoor accuracy (%)"}
@@ -30,9 +31,11 @@ class Table(NamedTuple):
 
 
 def main_tables(layout: Layout) -> Iterator[Table]:
-    """Final accuracies, for each panel and then at the learning rates that validation chooses."""
+    """Each panel's final figures, and then the accuracy at the learning rates that validation chooses."""
     for panel in layout.panels:
         yield from (_final(panel, metric, layout.notes) for metric in TITLES if panel.attacks(metric))
+        if panel.attacks(RECALL):
+            yield _detection(panel, layout.notes)
     for settings, panels in across(layout.panels, _RATES):
         if len(panels) > 1 and any(map(_is_validated, panels)):
             yield _best_rate(settings, panels, layout.notes)
@@ -65,6 +68,11 @@ def summary_records(layout: Layout) -> Iterator[dict[str, Any]]:
                 "format_version": FORMAT_VERSION,
                 "damaged": cell.count("damaged"),
                 "stale": sum(bool(run.stale) for run in cell.runs),
+                **{
+                    f"{metric}_{name}": value if math.isfinite(value) else None
+                    for metric in DETECTION
+                    for name, value in cell.score(metric)._asdict().items()
+                },
             }
 
 
@@ -84,6 +92,22 @@ def _final(panel: Panel, metric: str, notes: Sequence[str]) -> Table:
             remarks = [f"{scored} of {len(attacks)} attacks"] if 0 < scored < len(attacks) else []
             row.append(_entry(panel.worst(rule, metric), metric, seeds, *remarks))
     return table
+
+
+def _detection(panel: Panel, notes: Sequence[str]) -> Table:
+    """A row for each cell whose rule gives verdicts."""
+    seeds = _most_seeds([panel])
+    rows = [
+        [rule, attack, *(_entry(cell, metric, seeds) for metric in DETECTION)]
+        for rule in panel.rules
+        for attack in panel.attacks()
+        if (cell := panel.cell(rule, attack)).reports(RECALL)
+    ]
+    said = [f"Over all rounds; {_over(seeds)}. A client counts as an attacker when it sends a forged row."]
+    if any(MISSING in row[2:] for row in rows):
+        said.append(f"{MISSING}: a run had no attacker or no rejection, or lacks the record of some rounds.")
+    header = ["rule", "attack", *DETECTION.values()]
+    return Table(titled("Detection (%)", panel.settings), header, rows, [*said, *notes])
 
 
 def _best_round(panel: Panel, notes: Sequence[str]) -> Table:

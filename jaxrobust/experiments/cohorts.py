@@ -1,0 +1,68 @@
+"""Who is in a round, as a run's settings say. These read a resolved config's dump, or a stored one."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from jaxrobust.federated.sampling import attackers_in_proportion
+
+RANDOM: Final = "random"
+
+Settings = Mapping[str, Any]
+
+
+def is_random(settings: Settings) -> bool:
+    return bool(settings.get("byzantine_per_round") == RANDOM)
+
+
+def is_irregular(settings: Settings) -> bool:
+    """Whether rounds differ in how many clients or attackers they hold."""
+    return is_random(settings) or bool(settings.get("dropout"))
+
+
+def most_attackers(settings: Settings) -> int:
+    """The most Byzantine clients that a round can hold, which is the attack's `f`."""
+    if is_random(settings):
+        return int(min(settings["byzantine"], settings["clients_per_round"]))
+    return int(settings.get("byzantine_per_round") or 0)
+
+
+def usual_attackers(settings: Settings) -> int:
+    """The Byzantine clients of a round or, if that number is random, their proportion of it."""
+    if is_random(settings):
+        return attackers_in_proportion(
+            settings["byzantine"], settings["clients_per_round"], settings["clients"]
+        )
+    return most_attackers(settings)
+
+
+def first_byzantine(settings: Settings) -> int:
+    """Byzantine clients have the ids from this one on."""
+    return int(settings["clients"] - settings["byzantine"])
+
+
+def describe_clients(settings: Settings) -> str:
+    clients, sampled = settings["clients"], settings["clients_per_round"]
+    words = [f"{clients} clients of which {settings['byzantine']} Byzantine"]
+    if sampled != clients and is_random(settings):
+        mean = sampled * settings["byzantine"] / clients
+        words.append(f"{sampled} a round, drawn from all, of which {mean:.3g} Byzantine on average")
+    elif sampled != clients:
+        words.append(f"{sampled} a round, of which {settings['byzantine_per_round']} Byzantine")
+    if settings["dropout"]:
+        words.append(f"each drops out of a round with probability {settings['dropout']:g}")
+    return "; ".join(words)
+
+
+def real_share(settings: Settings) -> str | None:
+    """The attackers' share of a round, where that is not their share of all clients."""
+    sampled, attackers = settings.get("clients_per_round"), settings.get("byzantine_per_round")
+    clients, byzantine = settings.get("clients"), settings.get("byzantine")
+    if not (sampled and clients) or attackers is None or byzantine is None or is_random(settings):
+        return None
+    if attackers * clients == byzantine * sampled:
+        return None
+    verb = "draws" if settings.get("dropout") else "has"
+    return (
+        f"Every round {verb} {attackers} Byzantine of {sampled} clients ({100 * attackers / sampled:.3g}%), "
+        f"though they are {byzantine} of all {clients} ({100 * byzantine / clients:.3g}%)."
+    )

@@ -1,0 +1,54 @@
+"""The layout, axes and colours that the report's plots share."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator
+
+_COLUMNS = 4
+
+
+def subplots(
+    title: str, names: Sequence[str], *, height: float, margin: float = 0
+) -> tuple[Figure, dict[str, Axes]]:
+    rows = math.ceil(len(names) / _COLUMNS)
+    columns = math.ceil(len(names) / rows)
+    width = max(5.5, 3 * columns + margin)
+    figure = Figure((width, height * rows + 0.5), layout="constrained")
+    figure.suptitle(textwrap.fill(title, int(11 * width)))
+    plots = {name: figure.add_subplot(rows, columns, place) for place, name in enumerate(names, 1)}
+    for name, plot in plots.items():
+        plot.set_title(textwrap.fill(name, int(12 * (width - margin / 2) / columns)))
+    return figure, plots
+
+
+def draw_strips(plot: Axes, shares: np.ndarray, *, most: float) -> AxesImage:
+    """Rows of shares over the rounds. Grey stands for a share that was not recorded."""
+    rows, rounds = shares.shape
+    round_axis(plot)
+    extent = (0.5, rounds + 0.5, rows - 0.5, -0.5)
+    return plot.imshow(
+        shares, colours("YlOrRd"), vmin=0, vmax=most, aspect="auto", extent=extent, interpolation="none"
+    )
+
+
+def colours(name: str) -> mpl.colors.Colormap:
+    return mpl.colormaps[name].with_extremes(bad="0.8")
+
+
+def round_axis(plot: Axes) -> None:
+    plot.set_xlabel("round")
+    plot.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+
+
+def label_rows(plot: Axes, labels: Sequence[Any]) -> None:
+    place = plot.get_subplotspec()
+    plot.set_yticks(range(len(labels)), [textwrap.fill(str(label), 30) for label in labels])
+    plot.tick_params(labelleft=place is not None and place.is_first_col())
