@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.core.components import stages
-from jaxrobust.core.components.component import declared
+from jaxrobust.core.components.component import declared, parts
 from jaxrobust.core.components.context import IN_ORDER
 from jaxrobust.core.components.population import select_clients, store_clients, where_rows
 from jaxrobust.core.kernels import stored
@@ -44,7 +44,11 @@ def client_ids(exchange: Exchange) -> Array:
 def keywords_for(stage: Any, exchange: Exchange, *always: str) -> dict[str, Any]:
     """Those of the round's keywords that a stage declares, and the ones that it `always` gets."""
     names = {*declared(stage), *always}
-    return {name: value for name, value in exchange.context.items() if name in names}
+    keywords = {name: value for name, value in exchange.context.items() if name in names}
+    # A round without sampling has ids all the same, and a model without state has an empty one.
+    required = {name for part in parts(stage) for name in part.needs if keywords.get(name) is None}
+    implied = {"client_ids": client_ids(exchange), "model_state": {}}
+    return keywords | {name: value for name, value in implied.items() if name in required}
 
 
 def train(

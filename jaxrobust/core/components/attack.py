@@ -23,7 +23,7 @@ from jaxrobust.core.components.keywords import (
 )
 from jaxrobust.core.components.population import where_tree
 from jaxrobust.core.components.results import Forgery, Info
-from jaxrobust.core.components.running import is_skipped
+from jaxrobust.core.components.running import is_skipped, present_for
 from jaxrobust.core.components.stages import (
     as_rule,
     as_sparsifier,
@@ -156,7 +156,9 @@ def attack_context(
 
 def forge(attack: Attacker, honest: Any, layout: Layout, context: Context) -> Forgery:
     """One attack, within its bounds, with its rows as a stack of `f`."""
-    context = context.at(attack, context.state, present=None if honest is None else honest.present)
+    context = context.at(
+        attack, context.state, present=None if honest is None else present_for(attack, honest)
+    )
     check_bounds(attack, context, context["n"], f=context["attackers"])
     forgery = (in_dtype(attack, layout.dtype) if isinstance(attack, Attack) else attack).forge(
         honest, context

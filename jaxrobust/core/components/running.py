@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust.core.components.bounds import check_bounds
-from jaxrobust.core.components.component import in_dtype
+from jaxrobust.core.components.component import Component, in_dtype
 from jaxrobust.core.components.context import IN_ORDER, Context
 from jaxrobust.core.components.keywords import is_users, open_context, refuse_unread
 from jaxrobust.core.components.population import where_tree
 from jaxrobust.core.components.results import NOT_ONE_UPDATE, Aggregate, Info, Outcome
 from jaxrobust.core.engines.columns import to_stack
 from jaxrobust.core.engines.shares import client_shares
-from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.layout import Mask, PyTree
 from jaxrobust.core.stack.rows import Rows
 
 if TYPE_CHECKING:
@@ -37,9 +37,14 @@ def _refuse_state_by_position(stage: "Stage", rows: Rows, context: Context, read
         )
 
 
+def present_for(stage: Component, rows: Rows) -> Mask:
+    """The rows' mask. A stage that requires one gets it also when nobody is absent."""
+    return jnp.ones(len(rows), bool) if rows.present is None and "present" in stage.needs else rows.present
+
+
 def run(stage: "Stage", rows: Rows, context: Context) -> Outcome:
     """One stage, on the state in `context`."""
-    keywords = context.keywords | {"present": rows.present}
+    keywords = context.keywords | {"present": present_for(stage, rows)}
     context = dataclasses.replace(context, keywords=keywords, size=len(rows), per_client=stage.per_client)
     check_bounds(stage, context, rows.count)
     first_read = len(context.read)
