@@ -1,11 +1,14 @@
+import functools
 import json
 import math
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
 from jaxrobust.experiments.config import SETTINGS, flag
 from tests.experiments.command_line import ROOT, SMALL, cli_fixture, column, contents, table  # noqa: F401
@@ -109,6 +112,23 @@ def test_the_list_has_every_component_with_its_bound(cli):
         if component.__module__.startswith("jaxrobust."):
             assert re.search(rf"^  {name}\b.*{re.escape(component.bound)}", out, re.MULTILINE), name
     assert "epsilon=2.0" in out
+
+
+def test_a_listed_bound_is_the_one_that_is_checked(cli):
+    listed = re.findall(r"^  (\w+) .*\[(n .*)\]$", cli("list").out, re.MULTILINE)
+    assert {"krum", "bulyan", "dnc", "nnm", "fang_krum"} < dict(listed).keys()
+    for name, bound in listed:
+        stage = REGISTRY[name](f=2)
+        formula, forged = (
+            bound.replace("2f", "2 * f").replace("4f", "4 * f"),
+            2 * isinstance(stage, jr.Attack),
+        )
+        least = next(n for n in range(20) if eval(formula, vars(stage) | {"n": n}))
+        rows = jax.ShapeDtypeStruct((least - forged, 3), "float32")
+        step = functools.partial(stage, key=jax.random.key(0))
+        with pytest.raises(ValueError, match=re.escape(f"needs {bound}")):
+            jax.eval_shape(step, rows.update(shape=(least - forged - 1, 3)))
+        jax.eval_shape(step, rows)
 
 
 def test_every_setting_is_a_flag_and_in_the_manual(cli):

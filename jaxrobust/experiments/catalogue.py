@@ -2,13 +2,14 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from flax import linen
 
 import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
+from jaxrobust.core.components.context import KEYWORDS
 from jaxrobust.experiments import format_1
 from jaxrobust.experiments.backdoors import OWN, TRIGGERS
 from jaxrobust.experiments.errors import UserError, suggest
@@ -20,6 +21,8 @@ from jaxrobust.experiments.syntax import Stage, choose, format_stage, same_word
 
 # What a stage is handed at each step, and so never by the user.
 _CONTEXT = ("key", "against", "rule_state", "server_update", "params", "client_ids", "weights", "n")
+# The rest of the context came after format 1, under which a user's hyperparameter could have such a name.
+_LATER_CONTEXT = tuple(name for name in KEYWORDS if name not in _CONTEXT)
 
 
 class Kind(NamedTuple):
@@ -30,6 +33,7 @@ class Kind(NamedTuple):
     supplied: tuple[str, ...]
     takes_input: bool = True  # Whether a function of this kind has the run's data as first argument.
     aliases: Mapping[str, Stage] = {}
+    context: tuple[str, ...] = ()  # Supplied too, unless a function shows that it means a hyperparameter.
 
 
 def _components(*bases: type) -> dict[str, Callable[..., Any]]:
@@ -37,15 +41,16 @@ def _components(*bases: type) -> dict[str, Callable[..., Any]]:
     return {name: cls for name, cls in ours.items() if issubclass(cls, bases)}
 
 
-RULE = Kind("rule", _components(jr.Aggregator, jr.PreAggregator), _CONTEXT)
+RULE = Kind("rule", _components(jr.Aggregator, jr.PreAggregator), _CONTEXT, context=_LATER_CONTEXT)
 ATTACK = Kind(
     "attack",
     _components(jr.Attack, jr.attacks.TrainingAttack),
     (*_CONTEXT, "f", "classes", "poison", "mask"),
     aliases={value: Stage("constant", {"value": value}) for value in ("nan", "inf")}
     | {f"{trigger}_backdoor": Stage("backdoor", {"trigger": trigger}) for trigger in TRIGGERS},
+    context=(*_LATER_CONTEXT, "attackers"),
 )
-SPARSIFIER = Kind("sparsifier", _components(jr.Sparsifier), (*_CONTEXT, "compressor"))
+SPARSIFIER = Kind("sparsifier", _components(jr.Sparsifier), (*_CONTEXT, "compressor"), context=_LATER_CONTEXT)
 SPLIT = Kind("split", SPLITS, ("clients", "rng"))
 MODEL = Kind("model", MODELS, ("classes", "parent", "name"), takes_input=False)
 OPTIMIZER = Kind("optimizer", OPTIMIZERS, ("learning_rate",), takes_input=False)
@@ -76,6 +81,14 @@ class Choice(NamedTuple):
         }
         return format_stage(self.name, shown)
 
+    def context(self) -> dict[str, bool]:
+        """The keywords of a step that the stage names, each with whether it requires it."""
+        if inspect.isclass(self.factory):
+            needs, takes = (getattr(self.factory, names, ()) for names in ("needs", "takes"))
+            return dict.fromkeys(takes, False) | dict.fromkeys(needs, True)
+        named = list(signature(self.factory).parameters.values())[1:]
+        return {one.name: one.default is REQUIRED for one in named if one.name not in self.parameters}
+
 
 def look_up(kind: Kind, stage: Stage, **defaults: Any) -> Choice:
     if "." in stage.name:
@@ -86,13 +99,15 @@ def look_up(kind: Kind, stage: Stage, **defaults: Any) -> Choice:
     trigger = next((text for key, text in stage.arguments.items() if same_word(key, "trigger")), None)
     if trigger is None and kind is ATTACK and _sets_a_trigger(factory, stage):
         trigger = "pixel"
-    parameters = settable(kind, factory, trigger)
+    parameters = settable(kind, factory, trigger, stage.arguments)
     if format_1.is_released(factory):  # A stored spelling must keep its meaning if the stage gains an `f`.
         defaults = {key: value for key, value in defaults.items() if not format_1.is_later(factory, key)}
     return Choice(stage.name, factory, bind(stage, parameters, **defaults), parameters)
 
 
-def settable(kind: Kind, factory: Callable[..., Any], trigger: str | None = None) -> dict[str, Parameter]:
+def settable(
+    kind: Kind, factory: Callable[..., Any], trigger: str | None = None, typed: Collection[str] = ()
+) -> dict[str, Parameter]:
     """The parameters that a stage's text may set. A backdoor has those of its trigger too."""
     hidden = kind.supplied
     if kind.takes_input and not inspect.isclass(factory):
@@ -100,12 +115,24 @@ def settable(kind: Kind, factory: Callable[..., Any], trigger: str | None = None
     if kind is MODEL and is_nnx(factory):
         hidden += ("rngs", "input_shape")
     parameters = parameters_of(factory, hidden)
+    if not inspect.isclass(factory):  # A class gets its context in a step, so its fields are its own.
+        parameters = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if name not in kind.context or _is_hyperparameter(name, parameter.default, typed)
+        }
     if kind is ATTACK and accepts(factory, "poison"):
         options = [OWN, *TRIGGERS] if _has_own_poison(factory) else list(TRIGGERS)
         trigger = choose(trigger or options[0], options, "trigger")
         parameters |= {"trigger": Parameter.fixed(trigger)}
         parameters |= {} if trigger == OWN else settable(TRIGGER, TRIGGERS[trigger])
     return parameters
+
+
+def _is_hyperparameter(name: str, default: Any, typed: Collection[str]) -> bool:
+    """Whether the text sets this name of the context, or its default is what the context never holds."""
+    could_be_context = default is REQUIRED or default is None or (name, type(default)) == ("round_index", int)
+    return not could_be_context or any(same_word(name, key) for key in typed)
 
 
 def _sets_a_trigger(factory: Callable[..., Any], stage: Stage) -> bool:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jaxrobust as jr
 from jaxrobust.experiments import catalogue, cohorts
-from jaxrobust.experiments.catalogue import Choice, look_up
+from jaxrobust.experiments.catalogue import Choice
 from jaxrobust.experiments.format_1 import is_ours
-from jaxrobust.experiments.resolution import NONE
+from jaxrobust.experiments.resolution import NONE, backdoor_stage, choices
 from jaxrobust.experiments.simulation import Simulation
-from jaxrobust.experiments.syntax import parse_chain, parse_stage
 
 
 def cautions(simulation: Simulation) -> list[str]:
@@ -21,9 +20,9 @@ def cautions(simulation: Simulation) -> list[str]:
     of_state = [f"for the model's state, {text}" for text in broken(config.state_rule, settings)]
     if of_state and simulation.model_shapes[1] is not None:
         warnings += of_state
-    if "trigger" in parse_stage(config.attack).arguments and not simulation.measures_backdoor:
+    if (backdoor := backdoor_stage(config.attack)) and not simulation.measures_backdoor:
         warnings.append(
-            f"{parse_stage(config.attack).name} does not train on a trigger that the run knows, so no backdoor "
+            f"{backdoor.name} does not train on a trigger that the run knows, so no backdoor "
             "accuracy is given. Train on self.poison, and give your own poison a target and a trigger(inputs)"
         )
     if config.sparsify != NONE and simulation.bytes_per_client is None:
@@ -44,7 +43,7 @@ class _Limit(NamedTuple):
 def _broken_bounds(rule: str, settings: cohorts.Settings) -> Iterator[str]:
     """A line for each stage of the chain that can meet more bad rows than it tolerates."""
     clients, attackers = settings["clients_per_round"], cohorts.most_attackers(settings)
-    for stage, rows, most, remedy in _limits(_choices(rule), clients):
+    for stage, rows, most, remedy in _limits(choices(catalogue.RULE, rule), clients):
         if (bad := min(attackers, rows)) > most:
             what = "clients of a round are" if rows == clients else "buckets can be"
             yield f"{stage} is past its bound: {bad} of {rows} {what} Byzantine, and it tolerates {most}; {remedy}"
@@ -54,7 +53,7 @@ def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
     """Where rounds differ, a line for each stage that can be expected to pass its bound in some of them."""
     from scipy import stats  # It is slow to import, and few runs need it.
 
-    drawn, choices = settings["clients_per_round"], _choices(rule)
+    drawn, chain = settings["clients_per_round"], choices(catalogue.RULE, rule)
     # Whoever answers is a uniform sample of all clients or, with a fixed number of attackers, of the round's.
     pool, bad = (
         (settings["clients"], settings["byzantine"])
@@ -63,7 +62,7 @@ def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
     )
     sizes = range(1, drawn + 1)
     chances = stats.binom.pmf(sizes, drawn, 1 - settings["dropout"])
-    for limits in zip(*(_limits(choices, size) for size in sizes), strict=True):
+    for limits in zip(*(_limits(chain, size) for size in sizes), strict=True):
         mosts = [limit.most if limit.most < limit.rows else drawn for limit in limits]
         risk = float(chances @ stats.hypergeom.sf(mosts, pool, bad, sizes))
         if risk * settings["rounds"] >= 0.5:
@@ -74,12 +73,8 @@ def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
             )
 
 
-def _choices(rule: str) -> list[Choice]:
-    return [look_up(catalogue.RULE, stage) for stage in parse_chain(rule)]
-
-
-def _limits(choices: list[Choice], rows: int) -> Iterator[_Limit]:
-    for choice in choices:
+def _limits(chain: list[Choice], rows: int) -> Iterator[_Limit]:
+    for choice in chain:
         yield _Limit(choice.name, rows, *_tolerated(choice, rows))
         if issubclass(_component(choice), jr.aggregators.Bucketing):
             rows = math.ceil(rows / choice.arguments["size"])

@@ -72,7 +72,9 @@ class RunConfig(BaseModel):
     )
     dropout: _Share = _setting(0.0, "The probability that a client of a round does not answer.")
 
-    attack: str = _setting("none", "What Byzantine clients do, such as ipm:epsilon=10.")
+    attack: str = _setting(
+        "none", "What Byzantine clients do, such as ipm:epsilon=10 or label_flip,sign_flip."
+    )
     attack_rounds: _Rounds | None = _setting(
         None, "When they do it, such as 5,10-20,90-. By default, always."
     )
@@ -88,8 +90,12 @@ class RunConfig(BaseModel):
         None, "The rule's f. By default, the Byzantine clients of an average round."
     )
     state_rule: str = _setting("median", "The rule for model state, such as BatchNorm statistics.")
-    root_size: _Count | None = _setting(None, "Examples kept for the server. By default 100 under fltrust.")
-    weighted: bool = _setting(False, "Weigh clients by their examples; for the plain mean only.")
+    root_size: _Count | None = _setting(
+        None, "Examples kept for the server. By default 100 if a stage uses them."
+    )
+    weighted: bool = _setting(
+        False, "Weigh clients by their examples; for the mean, or a rule that names weights."
+    )
     sparsify: str = _setting("none", "What clients send, such as top_k:fraction=0.1,error_feedback.")
 
     algorithm: Annotated[_Algorithm, _one_of(_Algorithm)] | None = _setting(

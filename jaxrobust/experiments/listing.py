@@ -11,7 +11,7 @@ from jaxrobust.experiments.syntax import format_stage, format_value
 
 _SECTIONS = {
     "Rules (--rule, --state-rule); commas chain them, and f is --tolerate unless given": catalogue.RULE,
-    "Attacks (--attack), or none": catalogue.ATTACK,
+    "Attacks (--attack), or none; commas chain them, and one that trains goes first": catalogue.ATTACK,
     "Triggers (a backdoor's trigger=); their parameters go with the attack's": catalogue.TRIGGER,
     "Sparsifiers (--sparsify), or none; error_feedback goes last": catalogue.SPARSIFIER,
     "Splits (--split)": catalogue.SPLIT,

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxrobust.experiments import catalogue, cohorts, identity
-from jaxrobust.experiments.catalogue import Kind, accepts, look_up
+from jaxrobust.experiments.catalogue import Choice, Kind, accepts, look_up
 from jaxrobust.experiments.config import RunConfig, flag
 from jaxrobust.experiments.datasets import DATASETS
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Impossible
 from jaxrobust.experiments.syntax import (
+    Stage,
     choose,
     format_rounds,
     parse_chain,
@@ -21,6 +22,7 @@ from jaxrobust.federated.sampling import attackers_in_proportion
 
 NONE = "none"
 _ROOT_SIZE = 100
+_OF_THE_ROOT = {"root_batch", "server_update"}
 
 
 def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunConfig:
@@ -50,12 +52,30 @@ def data_file(config: RunConfig) -> Path | None:
     return path
 
 
-def needs_root(rule: str) -> bool:
-    """Whether a stage of the rule asks for the server's own update."""
-    factories = [look_up(catalogue.RULE, stage).factory for stage in parse_chain(rule)]
-    return any(
-        "server_update" in getattr(one, "needs", ()) or accepts(one, "server_update") for one in factories
+def wants_root(config: RunConfig) -> bool:
+    """Whether a stage requires the server's examples, or one of the rule can use them."""
+    return _root_user(config) is not None or any(
+        choice.context().keys() & _OF_THE_ROOT for choice in choices(catalogue.RULE, config.rule)
     )
+
+
+def choices(kind: Kind, chain: str) -> list[Choice]:
+    return [] if chain == NONE else [look_up(kind, stage) for stage in parse_chain(chain)]
+
+
+def backdoor_stage(attack: str) -> Stage | None:
+    """The stage of a resolved attack that names a trigger."""
+    return next((stage for stage in parse_chain(attack) if "trigger" in stage.arguments), None)
+
+
+def _root_user(config: RunConfig) -> str | None:
+    """The name of a stage that cannot do without the server's examples."""
+    rule = choices(catalogue.RULE, config.rule)
+    others = choices(catalogue.RULE, config.state_rule) + choices(catalogue.ATTACK, config.attack)
+    others += choices(catalogue.SPARSIFIER, config.sparsify)
+    users = [one for one in rule if accepts(one.factory, "server_update")]
+    users += [one for one in rule + others if any(map(one.context().get, _OF_THE_ROOT))]
+    return users[0].name if users else None
 
 
 def _spell(kind: Kind, text: str, **defaults: Any) -> str:
@@ -77,7 +97,7 @@ def _spell_names(config: RunConfig) -> dict[str, Any]:
         "dataset": config.dataset if is_file else choose(config.dataset, DATASETS, "data set"),
         "model": _spell(catalogue.MODEL, config.model),
         "split": _spell(catalogue.SPLIT, config.split),
-        "attack": NONE if same_word(config.attack, NONE) else _spell(catalogue.ATTACK, config.attack),
+        "attack": NONE if same_word(config.attack, NONE) else _spell_chain(catalogue.ATTACK, config.attack),
         "attack_rounds": None if ranges == [(1, config.rounds)] else format_rounds(ranges),
         "sparsify": sparsify,
         "schedule": _spell(catalogue.SCHEDULE, config.schedule, rounds=config.rounds),
@@ -111,16 +131,21 @@ def _count_clients(config: RunConfig) -> dict[str, Any]:
 def _spell_rules(config: RunConfig) -> dict[str, Any]:
     rule = _spell_chain(catalogue.RULE, config.rule, f=config.tolerate)
     state_rule = _spell_chain(catalogue.RULE, config.state_rule, f=config.tolerate)
-    if config.weighted and rule != "mean":
+    spelt = config.model_copy(update={"rule": rule, "state_rule": state_rule})
+    weighing = [
+        one.context()["weights"] for one in choices(catalogue.RULE, rule) if "weights" in one.context()
+    ]
+    if config.weighted and rule != "mean" and not weighing:
         raise Impossible(f"{rule} takes no weights that clients report; drop --weighted or use --rule mean")
-    if needs_root(rule) and config.root_size == 0:
-        raise Impossible(f"{rule} needs examples at the server; set --root-size to 1 or more")
-    root_size = config.root_size or (_ROOT_SIZE if needs_root(rule) else 0)
-    return {"rule": rule, "state_rule": state_rule, "root_size": root_size}
+    if config.root_size == 0 and (user := _root_user(spelt)):
+        raise Impossible(f"{user} needs examples at the server; set --root-size to 1 or more")
+    root_size = _ROOT_SIZE * wants_root(spelt) if config.root_size is None else config.root_size
+    weighted = config.weighted or any(weighing)
+    return {"rule": rule, "state_rule": state_rule, "root_size": root_size, "weighted": weighted}
 
 
 def _choose_algorithm(config: RunConfig) -> dict[str, Any]:
-    is_backdoor = "trigger" in parse_stage(config.attack).arguments
+    is_backdoor = backdoor_stage(config.attack) is not None
     algorithm = config.algorithm or ("fedavg" if config.local_steps > 1 or is_backdoor else "fedsgd")
     if algorithm == "fedavg":
         optimizer = config.client_optimizer or "sgd"

@@ -10,13 +10,15 @@ from jax.sharding import Mesh
 
 from jaxrobust import federated
 from jaxrobust.attacks import TrainingAttack
+from jaxrobust.core.components.component import declared
+from jaxrobust.core.components.composition import AttackChain
 from jaxrobust.experiments import catalogue, cohorts, program, stages
 from jaxrobust.experiments.config import RunConfig
 from jaxrobust.experiments.datasets import Dataset, Examples, load_dataset
 from jaxrobust.experiments.failures import Impossible, refusals
 from jaxrobust.experiments.format_1 import is_ours
 from jaxrobust.experiments.models import client_chunk
-from jaxrobust.experiments.resolution import needs_root
+from jaxrobust.experiments.resolution import wants_root
 from jaxrobust.experiments.syntax import parse_rounds, parse_stage
 from jaxrobust.experiments.trigger_check import trains_on
 from jaxrobust.federated.batching import shapes_of
@@ -51,8 +53,10 @@ class Simulation:
                 attack=attack,
                 attack_rounds=rounds and np.array(parse_rounds(rounds, config.rounds), np.int32),
                 sparsifier=stages.build_sparsifier(config.sparsify),
-                clients=_deal(config, self.dataset),
+                clients=None,
             )
+            keeps_root = wants_root(config) or "root_batch" in declared(self.cell)
+            self.cell = self.cell._replace(clients=_deal(config, self.dataset, keeps_root))
 
     def trace(self) -> Any:
         """The training program's jaxpr. Every bound is checked on the way, and nothing is computed."""
@@ -81,7 +85,8 @@ class Simulation:
     @property
     def measures_backdoor(self) -> bool:
         """A subclass inherits `poison` whether or not its `train` uses it, so a user's own attack is watched."""
-        attack, config = self.cell.attack, self.config
+        config = self.config
+        attack = self.cell.attack.stages[0] if isinstance(self.cell.attack, AttackChain) else self.cell.attack
         if self._backdoor is None or is_ours(type(attack)) or not isinstance(attack, TrainingAttack):
             return self._backdoor is not None
         # Once for all the seeds and rules of a sweep.
@@ -94,7 +99,8 @@ class Simulation:
     def _trains_on_its_trigger(self) -> bool:
         cell, (x, y) = self.cell, self.dataset.train
         # Every example is poisoned, or a small fraction could leave the few batches here clean.
-        attack, backdoor = stages.build_attack(self.config.attack, cell.attack.f, self.dataset, fraction=1.0)
+        first = self.config.attack.partition(",")[0]
+        attack, backdoor = stages.build_attack(first, cell.attack.f, self.dataset, fraction=1.0)
         assert backdoor is not None
         network, sampler, key = cell.program.network, cell.program.sampler, jax.random.key(0)
         shape = (
@@ -160,7 +166,7 @@ class Simulation:
         )
 
 
-def _deal(config: RunConfig, dataset: Dataset) -> Any:
+def _deal(config: RunConfig, dataset: Dataset, keeps_root: bool) -> Any:
     """Which training examples each client and the server hold. The examples themselves are left out."""
     rng, total = np.random.default_rng(config.seed), len(dataset.train.y)
     if (config.root_size or 0) >= total:
@@ -176,6 +182,6 @@ def _deal(config: RunConfig, dataset: Dataset) -> Any:
     shares = split.factory(dataset, clients=config.clients - sharing, rng=rng, **split.arguments)
     indices = [pool[share] for share in shares] + [pool] * sharing
     data = federated.ClientData.from_indices(
-        np.arange(total), indices, root=root if needs_root(config.rule) else None
+        np.arange(total), indices, root=root if keeps_root and len(root) else None
     )
     return data._replace(examples=None)

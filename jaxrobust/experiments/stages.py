@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 import jaxrobust as jr
-from jaxrobust.core.components.attack import as_attack
+from jaxrobust.core.components.attack import Attacker, as_attack
 from jaxrobust.core.components.stages import as_rule, as_sparsifier
 from jaxrobust.experiments import catalogue
 from jaxrobust.experiments.backdoors import OWN, TRIGGERS, Backdoor, declared
@@ -16,22 +16,30 @@ from jaxrobust.experiments.catalogue import Choice, accepts, look_up
 from jaxrobust.experiments.datasets import Dataset
 from jaxrobust.experiments.optimizers import check_optimizer, check_schedule
 from jaxrobust.experiments.program import Network
-from jaxrobust.experiments.resolution import NONE
-from jaxrobust.experiments.syntax import parse_chain, parse_stage
+from jaxrobust.experiments.resolution import NONE, choices
+from jaxrobust.experiments.syntax import parse_stage
 
 
 def build_rule(text: str) -> Any:
-    stages = [_instance(look_up(catalogue.RULE, stage)) for stage in parse_chain(text)]
+    stages = [_instance(choice) for choice in choices(catalogue.RULE, text)]
     return as_rule(jr.chain(*stages) if len(stages) > 1 else stages[0])
 
 
 def build_attack(
     text: str, attackers: int, dataset: Dataset, **trigger_arguments: Any
 ) -> tuple[Any, Backdoor | None]:
-    """The attack, and the backdoor that it is said to plant."""
+    """The attack, and the backdoor that it is said to plant. Only the first of a chain can train, and so plant one."""
     if text == NONE:
         return None, None
-    choice, backdoor = look_up(catalogue.ATTACK, parse_stage(text)), None
+    built = [_attack(one, attackers, dataset, trigger_arguments) for one in choices(catalogue.ATTACK, text)]
+    first, backdoor = built[0]
+    return first if len(built) == 1 else jr.chain(*(attack for attack, _ in built)), backdoor
+
+
+def _attack(
+    choice: Choice, attackers: int, dataset: Dataset, trigger_arguments: dict[str, Any]
+) -> tuple[Any, Backdoor | None]:
+    backdoor = None
     own = dict(choice.arguments)
     supplied: dict[str, Any] = {"f": attackers, "classes": dataset.classes}
     if accepts(choice.factory, "poison") and (name := own.pop("trigger")) != OWN:
@@ -41,7 +49,7 @@ def build_attack(
     own |= {key: value for key, value in supplied.items() if accepts(choice.factory, key)}
     attack = _instance(choice._replace(arguments=own))
     if not isinstance(attack, jr.attacks.TrainingAttack):
-        return as_attack(attack, attackers), backdoor
+        return attack if isinstance(attack, Attacker) else as_attack(attack, attackers), backdoor
     poison = getattr(attack, "poison", None)
     if accepts(choice.factory, "poison") and poison is not None and poison is not supplied.get("poison"):
         backdoor = declared(getattr(poison, "function", poison), dataset)
@@ -53,7 +61,7 @@ def build_sparsifier(text: str) -> Any:
     if text == NONE:
         return None
     sparsifier = None
-    for choice in (look_up(catalogue.SPARSIFIER, stage) for stage in parse_chain(text)):
+    for choice in choices(catalogue.SPARSIFIER, text):
         if accepts(choice.factory, "compressor") != (sparsifier is not None):
             raise ValueError(f"--sparsify takes one sparsifier and then perhaps error_feedback, got {text}")
         inner: dict[str, Any] = {} if sparsifier is None else {"compressor": sparsifier}

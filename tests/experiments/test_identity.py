@@ -72,6 +72,24 @@ def test_a_later_parameter_is_spelt_only_off_its_default(monkeypatch):
     assert spell(monkeypatch, catalogue.ATTACK, Own) == "m.s:direction=std:own=5"
 
 
+@pytest.mark.parametrize(
+    ("kind", "released", "later"),
+    [
+        (catalogue.RULE, "signguard", "variant=authors"),
+        (catalogue.ATTACK, "min_sum:direction=std", "limit=least"),
+        (catalogue.ATTACK, "jaxrobust.attacks.min_sum:direction=std", "limit=least"),
+        (
+            catalogue.ATTACK,
+            "neurotoxin:avoided=0.05:boost=1.0:fraction=0.5:size=3:target=0:trigger=pixel",
+            "variant=authors",
+        ),
+    ],
+)
+def test_the_parameters_added_since_format_1_are_spelt_only_when_set(kind, released, later):
+    assert catalogue.look_up(kind, parse_stage(released.partition(":")[0])).text() == released
+    assert later in catalogue.look_up(kind, parse_stage(f"{released}:{later}")).text()
+
+
 def test_a_released_rule_that_gains_an_f_is_not_given_the_runs(monkeypatch):
     assert spell(monkeypatch, catalogue.RULE, grown(aggregators.Median, f=0)) == "m.s:even=midpoint"
 
