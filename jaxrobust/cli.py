@@ -196,8 +196,9 @@ def _use_compilation_cache() -> None:
     if hosts.collectives_can_deadlock() and jax.device_count() > 1:
         jax.config.update("jax_enable_compilation_cache", False)
     elif "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache / "jaxrobust" / "compiled"))
+        import pooch
+
+        jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("jaxrobust") / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.federated.lanes import device_mesh, fetch
 
 T = TypeVar("T")
 
@@ -67,13 +66,6 @@ def on_writer(action: Callable[..., T], *arguments: Any) -> T:
 def _broadcast(value: Any) -> Any:
     message = pickle.dumps(value)
     # Each length of buffer costs a compilation, so lengths are powers of two.
-    bits = int(_from_writer(np.array(len(message).bit_length(), np.int32)))
+    bits = int(broadcast_one_to_all(np.array(len(message).bit_length(), np.int32)))
     padded = np.frombuffer(message.ljust(2**bits)[: 2**bits], np.uint8)
-    return pickle.loads(_from_writer(padded).tobytes())
-
-
-def _from_writer(own: np.ndarray) -> np.ndarray:
-    """Every device offers its host's array, and all take that of the writer's first."""
-    mesh = device_mesh(sorted(jax.devices(), key=lambda device: device.process_index))
-    sharding = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
-    return fetch(jax.make_array_from_callback((mesh.size, *own.shape), sharding, lambda _: own[None]))[0, ...]
+    return pickle.loads(broadcast_one_to_all(padded).tobytes())
