@@ -12,11 +12,11 @@ import jax
 import typer
 
 from jaxrobust.experiments import hosts
-from jaxrobust.experiments.config import RunConfig, flag, make_config, read_config_file
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.grid import expand_grid, parse_shard
-from jaxrobust.experiments.storage import CONFIG_FILE
+from jaxrobust.experiments.settings.config import RunConfig, flag, make_config, read_config_file
+from jaxrobust.experiments.settings.grid import expand_grid, parse_shard
+from jaxrobust.experiments.store.storage import CONFIG_FILE
 
 __all__ = ["main"]
 
@@ -82,7 +82,7 @@ def _run(
     if "grid" in settings:
         raise UserError(f"{config} has a [grid]; start it with jaxrobust sweep")
     run_config = make_config(settings | _given(flags))
-    from jaxrobust.experiments.run import run_experiment
+    from jaxrobust.experiments.runner.run import run_experiment
 
     run_experiment(run_config, out, retrain_stale=retrain_stale)
 
@@ -108,8 +108,8 @@ def _sweep(
     cells, part = expand_grid(settings, _given(flags)), parse_shard(shard)
     if out is None and not dry_run:
         raise UserError("a sweep needs a folder; add --out DIR")
-    from jaxrobust.experiments.plan import make_plan
-    from jaxrobust.experiments.sweep import Sweep, announce, find_unfinished
+    from jaxrobust.experiments.runner.plan import make_plan
+    from jaxrobust.experiments.runner.sweep import Sweep, announce, find_unfinished
 
     plan = make_plan(cells, part, width)
     unfinished = hosts.on_writer(find_unfinished, plan, out, retrain_stale)
@@ -138,7 +138,7 @@ def _report(
 @_app.command("list")
 def _list() -> None:
     """Show every name, with its parameters and bound."""
-    from jaxrobust.experiments.listing import listing
+    from jaxrobust.experiments.settings.listing import listing
 
     say(listing())
 
@@ -160,7 +160,7 @@ def _read_settings(config: Path | None, out: Path | None) -> tuple[dict[str, Any
     # Last on the path, so that a stray flax.py there cannot stand in for the library.
     sys.path += [str(Path.cwd())] if config is None else [str(config.resolve().parent), str(Path.cwd())]
     if config is not None and config.suffix.lower() == ".json":
-        from jaxrobust.experiments.repeating import stored_settings
+        from jaxrobust.experiments.store.repeating import stored_settings
 
         return stored_settings(config), out
     settings = {} if config is None else read_config_file(config)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxrobust as jr
 from jaxrobust.core.components.component import REGISTRY
-from jaxrobust.experiments.config import SETTINGS, flag
+from jaxrobust.experiments.settings.config import SETTINGS, flag
 from tests.experiments.command_line import ROOT, SMALL, cli_fixture, column, contents, table  # noqa: F401
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jaxrobust.core.components.component import REGISTRY
-from jaxrobust.experiments import config, grid, resolution
+from jaxrobust.experiments.settings import config, grid, resolution
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

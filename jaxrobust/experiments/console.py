@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from jaxrobust.experiments.hosts import is_writer
-from jaxrobust.experiments.tally import FPR, PRECISION, RECALL
+from jaxrobust.experiments.store.tally import FPR, PRECISION, RECALL
 
 # Without markup, so that brackets and colons in users' names and paths are shown as they are.
 _console = Console(markup=False, emoji=False, highlight=False)

@@ -2,7 +2,7 @@
 
 import uuid
 
-from jaxrobust.experiments import storage
+from jaxrobust.experiments.store import storage
 
 DEFAULTS = {"dataset": "digits", "split": "iid", "clients": 6, "byzantine": 2, "attack": "ipm:epsilon=2.0"}
 DEFAULTS |= {"rule": "mean", "algorithm": "fedsgd", "rounds": 30, "lr": 0.1, "seed": 0}

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust.experiments.cautions import cautions
 from jaxrobust.experiments.report.panels import arrange
-from jaxrobust.experiments.results import read_runs
+from jaxrobust.experiments.runner.cautions import cautions
+from jaxrobust.experiments.store.results import read_runs
 from tests.experiments.command_line import cli_fixture, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
 from tests.experiments.test_simulation import simulate

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import checkpoints
+from jaxrobust.experiments.store import checkpoints
 
 STATE = {
     "params": {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "empty": np.zeros((0, 2))},

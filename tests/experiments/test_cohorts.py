@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import training
-from jaxrobust.experiments.cautions import cautions
-from jaxrobust.experiments.config import make_config
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.grid import expand_grid
-from jaxrobust.experiments.resolution import resolve, run_id
 from jaxrobust.experiments.results import load_rounds
+from jaxrobust.experiments.runner import training
+from jaxrobust.experiments.runner.cautions import cautions
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.grid import expand_grid
+from jaxrobust.experiments.settings.resolution import resolve, run_id
 from tests.experiments.command_line import cli_fixture, column, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
 from tests.experiments.test_report import figures_of

@@ -7,11 +7,11 @@ import pytest
 
 import jaxrobust as jr
 from jaxrobust import engine
-from jaxrobust.experiments import program
-from jaxrobust.experiments.config import make_config
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.resolution import resolve
 from jaxrobust.experiments.results import load_rounds
+from jaxrobust.experiments.runner import program
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.resolution import resolve
 from tests.experiments.command_line import cli_fixture, column  # noqa: F401
 from tests.experiments.test_simulation import simulate
 

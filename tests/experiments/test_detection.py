@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxrobust.experiments import storage
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report import write_report
-from jaxrobust.experiments.results import load_results, load_rounds, read_run
-from jaxrobust.experiments.rounds import RoundRecord, read_rounds, write_rounds
-from jaxrobust.experiments.tally import Tally
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.results import load_results, load_rounds, read_run
+from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds, write_rounds
+from jaxrobust.experiments.store.tally import Tally
 from tests.experiments.command_line import cli_fixture, column, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
 from tests.experiments.test_report import figures_of, tables_of

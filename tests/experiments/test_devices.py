@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxrobust.experiments.training import Trainer
+from jaxrobust.experiments.runner.training import BatchTrainer
 from tests.experiments.command_line import SMALL, cli_fixture, column  # noqa: F401
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="jax has not fallen back")
@@ -50,7 +50,7 @@ def test_running_out_of_memory_gives_one_message_with_the_settings_to_lower(cli,
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(Trainer, "train", fail)
+    monkeypatch.setattr(BatchTrainer, "train", fail)
     Path("grid.toml").write_text("[grid]\nseed = [0, 1]")
     for command in ("run", "sweep grid.toml --out sweep"):
         said = cli(f"{command} {SMALL} --rounds 2", status=1).err

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import downloads
+from jaxrobust.experiments.data import downloads
 from jaxrobust.experiments.datasets import load_dataset
 from jaxrobust.experiments.errors import UserError
 from tests.experiments.data_files import (

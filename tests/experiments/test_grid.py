@@ -1,8 +1,8 @@
 import pytest
 
-from jaxrobust.experiments.config import make_config
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.grid import expand_grid, parse_shard
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.grid import expand_grid, parse_shard
 
 
 def test_a_grid_is_the_product_of_its_axes_over_the_other_settings():

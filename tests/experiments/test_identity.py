@@ -11,12 +11,13 @@ import pytest
 from pydantic.fields import FieldInfo
 
 from jaxrobust import aggregators, attacks
-from jaxrobust.experiments import catalogue, format_1, identity, storage
-from jaxrobust.experiments.config import RunConfig, make_config
 from jaxrobust.experiments.report.panels import arrange
-from jaxrobust.experiments.resolution import resolve, run_id
-from jaxrobust.experiments.results import read_runs
-from jaxrobust.experiments.syntax import parse_stage
+from jaxrobust.experiments.settings import catalogue, format_1, identity
+from jaxrobust.experiments.settings.config import RunConfig, make_config
+from jaxrobust.experiments.settings.resolution import resolve, run_id
+from jaxrobust.experiments.settings.syntax import parse_stage
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.results import read_runs
 from tests.experiments.command_line import cli_fixture, contents  # noqa: F401
 
 HERE = Path(__file__).parent
@@ -88,6 +89,12 @@ def test_a_later_parameter_is_spelt_only_off_its_default(monkeypatch):
 def test_the_parameters_added_since_format_1_are_spelt_only_when_set(kind, released, later):
     assert catalogue.look_up(kind, parse_stage(released.partition(":")[0])).text() == released
     assert later in catalogue.look_up(kind, parse_stage(f"{released}:{later}")).text()
+
+
+def test_models_and_splits_are_still_found_by_their_released_paths():
+    for kind, module in ((catalogue.MODEL, "models"), (catalogue.SPLIT, "splits")):
+        for factory in kind.names.values():
+            assert catalogue._import(f"jaxrobust.experiments.{module}.{factory.__name__}") is factory
 
 
 def test_a_released_rule_that_gains_an_f_is_not_given_the_runs(monkeypatch):

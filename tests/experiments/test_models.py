@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrobust.experiments.layers import Conv, max_pool
 from jaxrobust.experiments.models import MODELS
+from jaxrobust.experiments.models.layers import Conv, max_pool
 
 KEY = jax.random.key(0)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import imports
 from jaxrobust.experiments.report.panels import arrange
-from jaxrobust.experiments.results import load_results, read_runs
+from jaxrobust.experiments.store import imports
+from jaxrobust.experiments.store.results import load_results, read_runs
 from tests.experiments.command_line import cli_fixture, contents, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
 

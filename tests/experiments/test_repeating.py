@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxrobust.experiments import storage
-from jaxrobust.experiments.config import make_config
-from jaxrobust.experiments.repeating import stored_settings
-from jaxrobust.experiments.resolution import resolve
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.resolution import resolve
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.repeating import stored_settings
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, table  # noqa: F401
 
 

@@ -13,7 +13,7 @@ from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report import tables, terminal_tables, write_report
 from jaxrobust.experiments.report.figures import figures
 from jaxrobust.experiments.report.panels import arrange
-from jaxrobust.experiments.results import read_runs
+from jaxrobust.experiments.store.results import read_runs
 from tests.experiments.stored_runs import write_run
 
 ACCURACY = "Test accuracy (%)"

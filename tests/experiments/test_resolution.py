@@ -3,13 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import catalogue
-from jaxrobust.experiments.config import SETTINGS, make_config
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.parameters import REQUIRED
-from jaxrobust.experiments.resolution import resolve, run_id
-from jaxrobust.experiments.syntax import parse_stage
+from jaxrobust.experiments.settings import catalogue
+from jaxrobust.experiments.settings.config import SETTINGS, make_config
+from jaxrobust.experiments.settings.parameters import REQUIRED
+from jaxrobust.experiments.settings.resolution import resolve, run_id
+from jaxrobust.experiments.settings.syntax import parse_stage
 
 
 def resolved(**settings):

@@ -6,7 +6,7 @@ import pytest
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report.panels import arrange
 from jaxrobust.experiments.report.tables import main_tables
-from jaxrobust.experiments.results import load_results, read_runs
+from jaxrobust.experiments.store.results import load_results, read_runs
 from tests.experiments.stored_runs import write_run
 
 

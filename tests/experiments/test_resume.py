@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import training
-from jaxrobust.experiments.locks import locked
+from jaxrobust.experiments.runner import training
+from jaxrobust.experiments.store.locks import locked
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, start, table  # noqa: F401
 
 RUN = f"run {SMALL} --rounds 8 --eval-every 2"

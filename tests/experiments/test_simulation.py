@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 
 import jaxrobust as jr
-from jaxrobust.experiments import catalogue, program, stages
-from jaxrobust.experiments.backdoors import pixel, semantic
-from jaxrobust.experiments.config import make_config
+from jaxrobust.experiments.data.backdoors import pixel, semantic
 from jaxrobust.experiments.datasets import load_dataset
-from jaxrobust.experiments.evaluation import evaluate
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.parameters import REQUIRED
-from jaxrobust.experiments.resolution import resolve
-from jaxrobust.experiments.simulation import Simulation
+from jaxrobust.experiments.runner import program, stages
+from jaxrobust.experiments.runner.evaluation import evaluate
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.settings import catalogue
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.parameters import REQUIRED
+from jaxrobust.experiments.settings.resolution import resolve
 from tests.experiments.command_line import SMALL, cli_fixture, column, table  # noqa: F401
 
 
 def simulate(**settings):
-    return Simulation(resolve(make_config({"model": "logistic", "clients": 7, "byzantine": 1} | settings)))
+    return SimulatedRun(resolve(make_config({"model": "logistic", "clients": 7, "byzantine": 1} | settings)))
 
 
 def shares(simulation):

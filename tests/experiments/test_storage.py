@@ -7,8 +7,8 @@ import os
 
 import pytest
 
-from jaxrobust.experiments import storage
 from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.store import storage
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import sweep
-from jaxrobust.experiments.locks import locked
+from jaxrobust.experiments.runner import sweep
+from jaxrobust.experiments.store.locks import locked
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, table  # noqa: F401
 
 SWEEP = f"sweep grid.toml {SMALL} --rounds 6 --eval-every 3"

@@ -3,15 +3,21 @@ from typing import Literal
 import pytest
 
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.parameters import bind, parameters_of
-from jaxrobust.experiments.syntax import Stage, format_rounds, parse_chain, parse_rounds, parse_stage
+from jaxrobust.experiments.settings.parameters import bind, parameters_of
+from jaxrobust.experiments.settings.syntax import (
+    StageText,
+    format_rounds,
+    parse_chain,
+    parse_rounds,
+    parse_stage,
+)
 
 
 def test_a_chain_is_split_into_names_and_arguments():
     assert parse_chain(" clip : radius = 2 ,nnm,krum:f=1:power=1e+0") == [
-        Stage("clip", {"radius": "2"}),
-        Stage("nnm", {}),
-        Stage("krum", {"f": "1", "power": "1e+0"}),
+        StageText("clip", {"radius": "2"}),
+        StageText("nnm", {}),
+        StageText("krum", {"f": "1", "power": "1e+0"}),
     ]
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments import datasets
+from jaxrobust.experiments.data import datasets
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

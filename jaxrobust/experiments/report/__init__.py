@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from jaxrobust.experiments import storage
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report import formats, tables
-from jaxrobust.experiments.report.panels import Layout, arrange
-from jaxrobust.experiments.results import read_runs
+from jaxrobust.experiments.report.panels import Arrangement, arrange
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.results import read_runs
 
 __all__ = ["terminal_tables", "write_report"]
 
@@ -42,7 +42,7 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> list[Path
     return [out / name for name in files]
 
 
-def _draw(layout: Layout) -> tuple[dict[str, bytes], list[str]]:
+def _draw(layout: Arrangement) -> tuple[dict[str, bytes], list[str]]:
     """Each plot as PNG and PDF by file name, and as an image for the page."""
     # Imported here, so that a sweep can show its tables without waiting for matplotlib.
     import matplotlib as mpl

@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from jaxrobust.experiments import cohorts
 from jaxrobust.experiments.report.canvas import colours, draw_strips, round_axis, subplots
 from jaxrobust.experiments.report.labels import titled
 from jaxrobust.experiments.report.panels import Panel
-from jaxrobust.experiments.results import StoredRun
-from jaxrobust.experiments.rounds import RoundRecord
-from jaxrobust.experiments.tally import RECALL
+from jaxrobust.experiments.settings import cohorts
+from jaxrobust.experiments.store.results import StoredRun
+from jaxrobust.experiments.store.rounds import RoundRecord
+from jaxrobust.experiments.store.tally import RECALL
 
 # By whether the client attacked and whether it was rejected. Mistakes are warm, and are drawn last.
 _VERDICTS = {

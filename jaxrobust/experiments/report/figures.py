@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from jaxrobust.experiments.cohorts import most_attackers
 from jaxrobust.experiments.report import clients
 from jaxrobust.experiments.report.canvas import colours, draw_strips, label_rows, round_axis, subplots
 from jaxrobust.experiments.report.labels import reading_order, titled
@@ -16,18 +15,19 @@ from jaxrobust.experiments.report.panels import (
     BACKDOOR,
     HEATMAP_AXES,
     TEST,
-    Cell,
-    Layout,
+    Arrangement,
     Panel,
     Settings,
+    TableCell,
     across,
     common_rounds,
     determines,
 )
 from jaxrobust.experiments.report.tables import MISSING, TITLES
-from jaxrobust.experiments.resolution import NONE
-from jaxrobust.experiments.results import StoredRun
-from jaxrobust.experiments.syntax import parse_rounds
+from jaxrobust.experiments.settings.cohorts import most_attackers
+from jaxrobust.experiments.settings.resolution import NONE
+from jaxrobust.experiments.settings.syntax import parse_rounds
+from jaxrobust.experiments.store.results import StoredRun
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -42,7 +42,7 @@ STYLE: dict[Any, Any] = {
 _LINE_STYLES = ("-", "--", "-.", ":")
 
 
-def figures(layout: Layout) -> Iterator[tuple[str, Figure]]:
+def figures(layout: Arrangement) -> Iterator[tuple[str, Figure]]:
     """Every plot that the results allow, with the stem of its file's name."""
     rules = sorted({rule for panel in layout.panels for rule in panel.rules}, key=reading_order)
     for suffix, panel in zip(_suffixes(len(layout.panels)), layout.panels, strict=True):
@@ -159,7 +159,7 @@ def _heatmap(settings: Settings, panels: Sequence[Panel], shared: Settings) -> F
     return figure
 
 
-def _drawn(cell: Cell) -> list[StoredRun]:
+def _drawn(cell: TableCell) -> list[StoredRun]:
     """The runs that the tables count, or else what there is of the unfinished ones."""
     return cell.ended or [run for run in cell.runs if run.metrics]
 

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrobust.experiments.catalogue import ATTACK
-from jaxrobust.experiments.resolution import NONE
-from jaxrobust.experiments.syntax import Stage, format_stage, parse_chain
+from jaxrobust.experiments.settings.catalogue import ATTACK
+from jaxrobust.experiments.settings.resolution import NONE
+from jaxrobust.experiments.settings.syntax import StageText, format_stage, parse_chain
 
 _BASELINES = (NONE, "mean")
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
 
-def _by_alias(stage: Stage) -> Stage:
+def _by_alias(stage: StageText) -> StageText:
     """The name that users type, where that says more than the class's."""
     for alias, real in ATTACK.aliases.items():
         if stage.name == real.name and real.arguments.items() <= stage.arguments.items():
-            return Stage(alias, {k: v for k, v in stage.arguments.items() if k not in real.arguments})
+            return StageText(alias, {k: v for k, v in stage.arguments.items() if k not in real.arguments})
     return stage
 
 
@@ -29,7 +29,7 @@ def short_names(chains: Iterable[str]) -> dict[str, str]:
     parsed = {chain: list(map(_by_alias, parse_chain(chain))) for chain in chains}
     stages = [stage for chain in parsed.values() for stage in chain]
 
-    def shorten(stage: Stage) -> str:
+    def shorten(stage: StageText) -> str:
         namesakes = [other.arguments for other in stages if other.name == stage.name]
         telling = {k: v for k, v in stage.arguments.items() if any(one.get(k) != v for one in namesakes)}
         return format_stage(stage.name, telling)

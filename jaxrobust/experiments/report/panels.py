@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from jaxrobust.experiments.cohorts import real_share, usual_attackers
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report.labels import describe, reading_order, short_names
-from jaxrobust.experiments.results import StoredRun, faults
-from jaxrobust.experiments.syntax import without_f
+from jaxrobust.experiments.settings.cohorts import real_share, usual_attackers
+from jaxrobust.experiments.settings.syntax import without_f
+from jaxrobust.experiments.store.results import StoredRun, faults
 
 TEST, VALIDATION, BACKDOOR = "test_accuracy", "val_accuracy", "backdoor_accuracy"
 HEATMAP_AXES = ("byzantine", "split")
@@ -41,7 +41,7 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     """Runs that differ in their seed alone. Diverged runs count, and unfinished or damaged ones do not."""
 
     runs: Sequence[StoredRun] = ()
@@ -84,7 +84,7 @@ class Panel:
     """Rules by attacks, under the `settings` that tell this panel from the others."""
 
     settings: Settings
-    cells: dict[tuple[str, str], Cell]
+    cells: dict[tuple[str, str], TableCell]
 
     @property
     def rules(self) -> list[str]:
@@ -97,21 +97,21 @@ class Panel:
         }
         return sorted(measured, key=reading_order)
 
-    def cell(self, rule: str, attack: str) -> Cell:
-        return self.cells.get((rule, attack), Cell())
+    def cell(self, rule: str, attack: str) -> TableCell:
+        return self.cells.get((rule, attack), TableCell())
 
-    def worst(self, rule: str, metric: str = TEST) -> Cell:
+    def worst(self, rule: str, metric: str = TEST) -> TableCell:
         """The rule's cell with the lowest mean accuracy, or with the highest backdoor accuracy."""
         scored = [cell for attack in self.attacks() if (cell := self.cell(rule, attack)).has(metric)]
         sign = -1 if metric == BACKDOOR else 1
-        return min(scored, key=lambda cell: sign * cell.score(metric).mean, default=Cell())
+        return min(scored, key=lambda cell: sign * cell.score(metric).mean, default=TableCell())
 
     def attacks_scored(self, rule: str, metric: str = TEST) -> int:
         return sum(self.cell(rule, attack).has(metric) for attack in self.attacks())
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """The panels, and what their labels leave out."""
 
     panels: list[Panel]
@@ -120,7 +120,7 @@ class Layout:
     notes: list[str]
 
 
-def arrange(runs: Sequence[StoredRun]) -> Layout:
+def arrange(runs: Sequence[StoredRun]) -> Arrangement:
     """A setting that varies makes a panel of each value, unless the rule or the attack fixes it."""
     notes, runs = faults(runs), [run for run in runs if run.config]
     rows = _settings(runs)
@@ -141,7 +141,7 @@ def arrange(runs: Sequence[StoredRun]) -> Layout:
         notes += _tie_notes(rows, stage, tied) if tied else []
     rows = [row | {"rule": row["rule"] + mark} for row, mark in zip(rows, _stale_marks(runs), strict=True)]
     groups = grouped(zip(rows, runs, strict=True), lambda pair: {key: pair[0][key] for key in axes})
-    return Layout([_panel(settings, pairs) for settings, pairs in groups], shared, full_names, notes)
+    return Arrangement([_panel(settings, pairs) for settings, pairs in groups], shared, full_names, notes)
 
 
 def grouped(items: Iterable[_Item], by: Callable[[_Item], Settings]) -> list[tuple[Settings, list[_Item]]]:
@@ -209,4 +209,4 @@ def _panel(settings: Settings, pairs: Sequence[tuple[Settings, StoredRun]]) -> P
                 f"{twin.folder} and {run.folder} have the same settings and seed, so one is a copy or "
                 "used another version of the data file; move one of them away"
             )
-    return Panel(settings, {place: Cell(list(by_seed.values())) for place, by_seed in cells.items()})
+    return Panel(settings, {place: TableCell(list(by_seed.values())) for place, by_seed in cells.items()})

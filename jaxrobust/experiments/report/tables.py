@@ -9,14 +9,14 @@ from jaxrobust.experiments.report.panels import (
     BACKDOOR,
     TEST,
     VALIDATION,
-    Cell,
-    Layout,
+    Arrangement,
     Panel,
     Spread,
+    TableCell,
     across,
 )
-from jaxrobust.experiments.storage import FORMAT_VERSION
-from jaxrobust.experiments.tally import DETECTION, RECALL
+from jaxrobust.experiments.store.storage import FORMAT_VERSION
+from jaxrobust.experiments.store.tally import DETECTION, RECALL
 
 MISSING = "n/a"
 TITLES = {TEST: "Test accuracy (%)", BACKDOOR: "Backdoor accuracy (%)"}
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def main_tables(layout: Layout) -> Iterator[Table]:
+def main_tables(layout: Arrangement) -> Iterator[Table]:
     """Each panel's final figures, and then the accuracy at the learning rates that validation chooses."""
     for panel in layout.panels:
         yield from (_final(panel, metric, layout.notes) for metric in TITLES if panel.attacks(metric))
@@ -41,7 +41,7 @@ def main_tables(layout: Layout) -> Iterator[Table]:
             yield _best_rate(settings, panels, layout.notes)
 
 
-def further_tables(layout: Layout) -> Iterator[Table]:
+def further_tables(layout: Arrangement) -> Iterator[Table]:
     yield from (_best_round(panel, layout.notes) for panel in layout.panels if _is_validated(panel))
     if layout.full_names:
         yield Table("Names in full", ["name", "in full"], [list(pair) for pair in layout.full_names])
@@ -49,7 +49,7 @@ def further_tables(layout: Layout) -> Iterator[Table]:
     yield Table("Settings of every run", ["setting", "value"], shared)
 
 
-def summary_records(layout: Layout) -> Iterator[dict[str, Any]]:
+def summary_records(layout: Arrangement) -> Iterator[dict[str, Any]]:
     """Every cell's numbers, unrounded and from 0 to 1."""
     for panel in layout.panels:
         for rule, attack in sorted(panel.cells, key=lambda place: list(map(reading_order, place))):
@@ -151,7 +151,7 @@ def _grid(
     return Table(title, ["rule", *attacks], rows, notes)
 
 
-def _entry(cell: Cell, metric: str, usual_seeds: int, *remarks: str) -> str:
+def _entry(cell: TableCell, metric: str, usual_seeds: int, *remarks: str) -> str:
     """A cell's final score, with whatever sets it apart from a complete, converged cell."""
     if cell.runs and not cell.ended:
         return "damaged" if cell.count("damaged") else "unfinished"

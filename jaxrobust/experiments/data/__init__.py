@@ -1,0 +1,1 @@
+"""Data sets: fetched, read, checked, scaled, dealt to clients and poisoned."""

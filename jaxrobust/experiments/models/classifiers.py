@@ -1,0 +1,129 @@
+"""The built-in classifiers: linen modules that are called as `model(x, train)`.
+
+Dropout draws from the "dropout" stream, and collections other than "params" are model state.
+`client_chunk` is how many clients' gradients a CPU does best to compute at once.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrobust.core import kernels
+from jaxrobust.experiments.models.layers import Conv, max_pool
+
+
+def client_chunk(module: Any, *, fedavg: bool) -> int | None:
+    """How many clients to train at once; None for all."""
+    # Under FedSGD clients share the weights, so that an MLP's forward products merge into one.
+    if kernels.default_form() != "cpu" or (isinstance(module, MLP) and not fedavg):
+        return None
+    return getattr(module, "client_chunk", None)
+
+
+class Logistic(nn.Module):
+    """Multinomial logistic regression."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        return nn.Dense(self.classes)(_flat(x))
+
+
+class MLP(nn.Module):
+    """One hidden layer of 100."""
+
+    classes: int
+    client_chunk: ClassVar[int | None] = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        x = nn.relu(nn.Dense(100)(_flat(x)))
+        return nn.Dense(self.classes)(x)
+
+
+class CNN(nn.Module):
+    """Conv 20, pool, conv 50 (both 5x5), pool, dense 500."""
+
+    classes: int
+    client_chunk: ClassVar[int | None] = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        _check_images("cnn", x, smallest=4)
+        padding = 2 if min(x.shape[1:3]) < 16 else 0  # or nothing would be left of a small image
+        for features in (20, 50):
+            # ReLU commutes with the maximum, and after it has a quarter of the values to handle.
+            x = nn.relu(max_pool(Conv(features, 5, padding=padding)(x)))
+        x = nn.relu(nn.Dense(500)(_flat(x)))
+        return nn.Dense(self.classes)(x)
+
+
+class BucketingCNN(nn.Module):
+    """The network of Karimireddy, He and Jaggi 2022, with dropout and torch's initialisation."""
+
+    classes: int
+    client_chunk: ClassVar[int | None] = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        _check_images("bucketing_cnn", x, smallest=6)
+        x = nn.relu(Conv(32, 3, **_torch_init(9 * x.shape[-1]))(x))
+        x = max_pool(Conv(64, 3, **_torch_init(9 * 32))(x))
+        x = _flat(nn.Dropout(0.25, broadcast_dims=(1, 2), deterministic=not train)(x))
+        x = nn.relu(nn.Dense(128, **_torch_init(x.shape[-1]))(x))
+        x = nn.Dropout(0.5, deterministic=not train)(x)
+        return nn.Dense(self.classes, **_torch_init(128))(x)
+
+
+class ResNet(nn.Module):
+    """ResNet-8 with BatchNorm: three residual blocks of 16, 32 and 64 channels."""
+
+    classes: int
+    client_chunk: ClassVar[int | None] = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        def conv_norm(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
+            x = Conv(features, size, stride, padding=size // 2, use_bias=False)(x)
+            return jnp.asarray(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+
+        _check_images("resnet", x, smallest=1)
+        x = nn.relu(conv_norm(x, 16, 3))
+        for features, stride in ((16, 1), (32, 2), (64, 2)):
+            residual = conv_norm(nn.relu(conv_norm(x, features, 3, stride)), features, 3)
+            x = nn.relu(residual + (x if stride == 1 else conv_norm(x, features, 1, stride)))
+        return nn.Dense(self.classes)(x.mean((1, 2)))
+
+
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "logistic": Logistic,
+    "mlp": MLP,
+    "cnn": CNN,
+    "resnet": ResNet,
+    "bucketing_cnn": BucketingCNN,
+}
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x, 1)
+
+
+def _check_images(model: str, x: jax.Array, *, smallest: int) -> None:
+    if x.ndim != 4 or min(x.shape[1:3]) < smallest:
+        raise ValueError(
+            f"{model} needs images (height, width, channels) of at least {smallest}x{smallest}, "
+            f"got examples of shape {x.shape[1:]}; use mlp or logistic"
+        )
+
+
+def _torch_init(fan_in: int) -> dict[str, Any]:
+    """Kernel and bias uniform within 1 / sqrt(fan_in)."""
+
+    def uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
+
+    return {"kernel_init": uniform, "bias_init": uniform}

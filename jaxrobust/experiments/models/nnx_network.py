@@ -1,0 +1,97 @@
+"""An nnx classifier as the functions that training and evaluation need. Only such a model imports nnx."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from jaxrobust.core.components.callables import names_parameter
+from jaxrobust.experiments.data.datasets import Examples
+from jaxrobust.experiments.models.network import Network
+
+
+@dataclasses.dataclass(frozen=True)
+class NNXNetwork(Network):
+    """`module` builds the model from `rngs=`. Parameters and model state are flat dicts of plain arrays.
+
+    The model's random streams are no part of its state: each step seeds them from its own key, or all the
+    clients of a round would drop out the same units.
+    """
+
+    module: Callable[..., Any]
+
+    def init(self, key: jax.Array, x: Any) -> tuple[Any, Any]:
+        _, params, _, others = _split(self._build(key))
+        return _arrays(params), _arrays(others) or None
+
+    def logits(self, params: Any, model_state: Any, x: jax.Array) -> Any:
+        return self._apply(params, model_state or {}, x, jax.random.key(0), train=False)[0]
+
+    def loss_and_state(self, params: Any, batch: Examples, *, model_state: Any, key: jax.Array) -> Any:
+        x, y = batch
+        logits, model_state = self._apply(params, model_state, x, key, train=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), model_state
+
+    def _build(self, key: jax.Array) -> Any:
+        names = ("default", "params", "dropout")
+        model = self.module(rngs=nnx.Rngs(**dict(zip(names, jax.random.split(key, len(names)), strict=True))))
+        if not isinstance(model, nnx.Module):
+            raise TypeError(f"a model that takes rngs must be an nnx.Module, got a {type(model).__name__}")
+        return model
+
+    @functools.cached_property
+    def _outline(self) -> Any:
+        return _split(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
+
+    def _apply(
+        self, params: Any, model_state: Any, x: Any, key: jax.Array, *, train: bool
+    ) -> tuple[Any, Any]:
+        graph, param_shapes, streams, others = self._outline
+        model = nnx.merge(
+            graph, _filled(param_shapes, params), _seeded(streams, key), _filled(others, model_state)
+        )
+        (model.train if train else model.eval)()
+        logits = model(x, **({"train": train} if names_parameter(model.__call__, "train") else {}))
+        after = _arrays(_split(model)[3])
+        return logits, {name: after[name] for name in model_state}  # Without what the call has sown.
+
+
+def _split(model: Any) -> Any:
+    return nnx.split(model, nnx.Param, nnx.RngState, ...)
+
+
+_name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key))
+
+
+def _arrays(state: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {_name(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf for path, leaf in leaves}
+
+
+def _filled(state: Any, arrays: dict[str, Any]) -> Any:
+    def stored(path: Any, leaf: Any) -> Any:
+        array = arrays[_name(path)]
+        return jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(stored, state)
+
+
+def _seeded(streams: Any, key: jax.Array) -> Any:
+    """New keys for every stream, and counts of zero."""
+    shapes, tree = jax.tree.flatten(streams)
+    leaves = [
+        jax.random.split(jax.random.fold_in(key, place), leaf.shape)
+        if _is_key(leaf)
+        else jnp.zeros(leaf.shape, leaf.dtype)
+        for place, leaf in enumerate(shapes)
+    ]
+    return jax.tree.unflatten(tree, leaves)

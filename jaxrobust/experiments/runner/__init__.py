@@ -1,0 +1,1 @@
+"""From a resolved config to a trained run, alone or in a sweep."""

@@ -1,0 +1,103 @@
+"""What a user should know before reading a run's numbers. None of it stops the run."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jaxrobust as jr
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.settings import catalogue, cohorts
+from jaxrobust.experiments.settings.catalogue import Choice
+from jaxrobust.experiments.settings.format_1 import is_ours
+from jaxrobust.experiments.settings.resolution import NONE, backdoor_stage, choices
+
+
+def cautions(simulation: SimulatedRun) -> list[str]:
+    config = simulation.config
+    settings = config.model_dump()
+    broken = _bounds_at_risk if cohorts.is_irregular(settings) else _broken_bounds
+    warnings = list(broken(config.rule, settings))
+    of_state = [f"for the model's state, {text}" for text in broken(config.state_rule, settings)]
+    if of_state and simulation.model_shapes[1] is not None:
+        warnings += of_state
+    if (backdoor := backdoor_stage(config.attack)) and not simulation.measures_backdoor:
+        warnings.append(
+            f"{backdoor.name} does not train on a trigger that the run knows, so no backdoor "
+            "accuracy is given. Train on self.poison, and give your own poison a target and a trigger(inputs)"
+        )
+    if config.sparsify != NONE and simulation.bytes_per_client is None:
+        warnings.append(f"{config.sparsify} has no message_bytes(layout), so bytes_sent is not given")
+    share = cohorts.real_share(settings)
+    return [f"Warning: {text}." for text in warnings] + ([share] if share else [])
+
+
+class _Limit(NamedTuple):
+    """The most bad rows that a stage tolerates among those that reach it, and how to raise that."""
+
+    stage: str
+    rows: int
+    most: int
+    remedy: str
+
+
+def _broken_bounds(rule: str, settings: cohorts.Settings) -> Iterator[str]:
+    """A line for each stage of the chain that can meet more bad rows than it tolerates."""
+    clients, attackers = settings["clients_per_round"], cohorts.most_attackers(settings)
+    for stage, rows, most, remedy in _limits(choices(catalogue.RULE, rule), clients):
+        if (bad := min(attackers, rows)) > most:
+            what = "clients of a round are" if rows == clients else "buckets can be"
+            yield f"{stage} is past its bound: {bad} of {rows} {what} Byzantine, and it tolerates {most}; {remedy}"
+
+
+def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
+    """Where rounds differ, a line for each stage that can be expected to pass its bound in some of them."""
+    from scipy import stats  # It is slow to import, and few runs need it.
+
+    drawn, chain = settings["clients_per_round"], choices(catalogue.RULE, rule)
+    # Whoever answers is a uniform sample of all clients or, with a fixed number of attackers, of the round's.
+    pool, bad = (
+        (settings["clients"], settings["byzantine"])
+        if cohorts.is_random(settings)
+        else (drawn, cohorts.most_attackers(settings))
+    )
+    sizes = range(1, drawn + 1)
+    chances = stats.binom.pmf(sizes, drawn, 1 - settings["dropout"])
+    for limits in zip(*(_limits(chain, size) for size in sizes), strict=True):
+        mosts = [limit.most if limit.most < limit.rows else drawn for limit in limits]
+        risk = float(chances @ stats.hypergeom.sf(mosts, pool, bad, sizes))
+        if risk * settings["rounds"] >= 0.5:
+            stage, _, most, remedy = limits[-1]
+            yield (
+                f"{stage} is past its bound in about {100 * risk:.3g}% of the rounds, which hold more Byzantine "
+                f"clients than it tolerates ({most} in a full round); {remedy}"
+            )
+
+
+def _limits(chain: list[Choice], rows: int) -> Iterator[_Limit]:
+    for choice in chain:
+        yield _Limit(choice.name, rows, *_tolerated(choice, rows))
+        if issubclass(_component(choice), jr.aggregators.Bucketing):
+            rows = math.ceil(rows / choice.arguments["size"])
+
+
+def _tolerated(choice: Choice, rows: int) -> tuple[int, str]:
+    """The most bad rows, and how to raise that. The undefended means promise nothing, so they break no bound."""
+    component, limits = _component(choice), [(rows, "")]
+    # A rule that compares rows with the server's own update needs no majority.
+    if getattr(component, "promise", None) in ("near", "bounded") and "server_update" not in getattr(
+        component, "needs", ()
+    ):
+        limits.append(((rows - 1) // 2, "it needs an honest majority"))
+    if isinstance(choice.arguments.get("f"), int):
+        limits.append((choice.arguments["f"], "raise its f or --tolerate, unless that is the experiment"))
+    if issubclass(component, jr.aggregators.MultiKrum) and choice.arguments.get("m"):
+        limits.append((rows - choice.arguments["m"], "lower its m, unless that is the experiment"))
+    return min(limits)
+
+
+def _component(choice: Choice) -> type:
+    """The stage's class, also where a function of the package is named by its import path."""
+    factory: Any = choice.factory
+    if is_ours(factory):
+        factory = catalogue.RULE.names.get(factory.__name__, factory)
+    return factory if isinstance(factory, type) else object

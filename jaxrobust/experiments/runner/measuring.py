@@ -1,0 +1,70 @@
+"""From the program's log of some rounds to their records and their row of metrics.csv."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.experiments.runner.evaluation import evaluate
+from jaxrobust.experiments.runner.program import Log
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.settings import cohorts
+from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.experiments.store.rounds import RoundRecord
+
+
+def measure(
+    simulation: SimulatedRun, journal: Journal, done: int, model: Any, log: Log, seconds: float
+) -> dict[str, Any]:
+    """The row of metrics.csv for the rounds in `log`, which go to the journal."""
+    settings = simulation.config.model_dump()
+    is_irregular = cohorts.is_irregular(settings)
+    log = _in_order_of_ids(log) if is_irregular else log
+    skipped = np.zeros(len(log.loss), bool) if log.skipped is None else log.skipped
+    is_byzantine = log.client_ids >= cohorts.first_byzantine(settings)
+    with np.errstate(invalid="ignore"):  # A run that diverges is a result.
+        byzantine_weights = np.where(is_byzantine, log.weights, 0).sum(axis=1, dtype=float)
+        loss = float(log.loss.mean(dtype=float))
+    counts_skips = is_irregular or log.skipped is not None
+    has_news = counts_skips or log.rejected is not None or bool(log.info)
+    journal.add_rounds(log.weights, byzantine_weights, _records(log, skipped, done) if has_news else [])
+    tally, aggregated = journal.tally, byzantine_weights[~skipped]
+    row = {
+        "round": done,
+        "train_loss": loss,
+        **evaluate(simulation, *model),
+        "byzantine_weight": round(float(aggregated.mean()), 6) if len(aggregated) else math.nan,
+        "train_seconds": round(journal.train_seconds + seconds, 6),
+    }
+    if simulation.bytes_per_client is not None:
+        uploads = tally.uploads if is_irregular else done * log.weights.shape[1]
+        row["bytes_sent"] = uploads * simulation.bytes_per_client
+    if counts_skips:
+        row["skipped_rounds"] = tally.skipped
+    return row if log.rejected is None else row | tally.detection(done)
+
+
+def _in_order_of_ids(log: Log) -> Log:
+    """The rule saw the clients shuffled. On file, Byzantine clients are last, as in every other run."""
+    order = np.argsort(log.client_ids, axis=1)
+    ordered: Log = jax.tree.map(
+        lambda part: np.take_along_axis(part, order, 1) if part.ndim == 2 else part, log
+    )
+    return ordered
+
+
+def _records(log: Log, skipped: np.ndarray, done: int) -> list[RoundRecord]:
+    first = done - len(skipped) + 1
+    return [
+        RoundRecord(
+            round=first + i,
+            clients=ids.tolist(),
+            absent=[] if log.present is None else ids[~log.present[i]].tolist(),
+            attackers=ids[log.attackers[i]].tolist(),
+            rejected=None if log.rejected is None else ids[log.rejected[i]].tolist(),
+            skipped=bool(skipped[i]),
+            info={name: float(values[i]) for name, values in log.info.items()},
+        )
+        for i, ids in enumerate(log.client_ids)
+    ]

@@ -1,0 +1,116 @@
+"""A sweep's plan: every cell checked, and the possible ones put into batches by program shape."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from jaxrobust.core import kernels
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.failures import Broken, Impossible
+from jaxrobust.experiments.runner.cautions import cautions
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.settings.config import RunConfig, make_config
+from jaxrobust.experiments.settings.grid import GridCell
+from jaxrobust.experiments.settings.resolution import NONE, resolve, run_id
+from jaxrobust.experiments.settings.syntax import same_word
+from jaxrobust.federated.batching import program_shape, runs_that_fit
+from jaxrobust.federated.lanes import Lanes, device_mesh
+
+_WIDEST = 32  # Runs on one device at once. Wider batches would finish their first result very late.
+
+
+class Run(NamedTuple):
+    label: str
+    config: RunConfig
+    id: str
+
+
+class Group(NamedTuple):
+    """The runs of one program shape. Those of a batch also stop and are evaluated together."""
+
+    lanes: Lanes
+    batches: list[Sequence[Run]]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for batch in self.batches for run in batch]
+
+
+@dataclass
+class Plan:
+    """It never depends on which runs have finished, so a resumed sweep computes the same numbers."""
+
+    is_whole: bool
+    order: list[str] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    impossible: list[tuple[str, str]] = field(default_factory=list)
+    broken: list[tuple[str, str]] = field(default_factory=list)
+    cautions: dict[str, list[str]] = field(default_factory=dict)  # Each with the labels of its runs.
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs]
+
+    def set_aside(self, label: str, error: Impossible | Broken) -> None:
+        (self.broken if isinstance(error, Broken) else self.impossible).append((label, str(error)))
+
+
+def make_plan(cells: Sequence[GridCell], shard: slice, width: int | None) -> Plan:
+    """A misspelt or unreadable setting raises. A cell whose settings do not go together is set aside."""
+    plan, mesh = Plan(is_whole=shard.step == 1), device_mesh()
+    runs = _distinct_runs(cells, plan)
+    plan.order = [run.id for run in runs]
+    members: dict[Hashable, list[Run]] = {}
+    room: dict[Hashable, int] = {}
+    for run in runs[shard]:
+        try:
+            simulation = SimulatedRun(run.config)
+            shape = program_shape(simulation.cell)
+            if shape not in room:
+                fitting = runs_that_fit(simulation.trace(), mesh)
+                room[shape] = width or min(fitting, _default_width())
+            for remark in cautions(simulation):
+                plan.cautions.setdefault(remark, []).append(run.label)
+            members.setdefault(shape, []).append(run)
+        except (Impossible, Broken) as error:
+            plan.set_aside(run.label, error)
+    plan.groups = [_group(alike, room[shape], mesh) for shape, alike in members.items()]
+    return plan
+
+
+def _distinct_runs(cells: Sequence[GridCell], plan: Plan) -> list[Run]:
+    runs: dict[str, Run] = {}
+    any_disarmed = False
+    for label, settings in cells:
+        try:
+            typed = make_config(settings)
+            config = resolve(typed, attack_needs_attackers=False)
+        except Impossible as error:
+            plan.set_aside(label, error)
+        except UserError as error:
+            raise UserError(f"{error} (in the cell {label})" if label else str(error)) from None
+        else:
+            disarmed = config.attack == NONE and not same_word(typed.attack, NONE)
+            run = Run(f"{label} (no attackers, so no attack)" if disarmed else label, config, run_id(config))
+            runs.setdefault(run.id, run)
+            any_disarmed |= disarmed
+    if any_disarmed and not plan.impossible and all(run.config.attack == NONE for run in runs.values()):
+        raise UserError(
+            'the grid has an attack but no attackers; set byzantine to 1 or more, or attack = "none"'
+        )
+    return list(runs.values())
+
+
+def _default_width() -> int:
+    # One run already keeps a CPU busy: several under vmap are slower than one after another.
+    return 1 if kernels.default_form() == "cpu" else _WIDEST
+
+
+def _group(runs: list[Run], most_per_device: int, mesh: Mesh) -> Group:
+    in_step: dict[Hashable, list[Run]] = {}
+    for run in runs:
+        in_step.setdefault((run.config.rounds, run.config.eval_every), []).append(run)
+    lanes = Lanes.for_runs(max(map(len, in_step.values())), most_per_device, mesh)
+    return Group(lanes, [batch for alike in in_step.values() for batch in lanes.batches(alike)])

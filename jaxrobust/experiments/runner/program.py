@@ -1,0 +1,157 @@
+"""The part of a run that XLA compiles: pure functions of a cell, which can be vmapped over cells."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxrobust import federated
+from jaxrobust.core.stack.sharding import spread
+from jaxrobust.experiments.data.datasets import Examples
+from jaxrobust.experiments.models.network import Network
+
+LONGEST_CALL = 100
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Program:
+    """The settings that shape the compiled program. `data` tells one set of examples from another."""
+
+    network: Network
+    sampler: Any
+    population: int
+    knowledge: Any
+    schedule: Callable[[jax.Array], Any]
+    data: Hashable
+    chunk_size: int | None
+    mesh: Mesh | None
+
+
+class Cell(NamedTuple):
+    """One run. Its leaves may differ between runs that share a compilation."""
+
+    program: Program
+    seed: Any
+    lr: Any
+    server_lr: Any
+    momentum: Any
+    server_optimizer: Any
+    client_optimizer: Any
+    rule: Any
+    state_rule: Any
+    attack: Any
+    attack_rounds: Any
+    sparsifier: Any
+    clients: Any
+
+
+class Log(NamedTuple):
+    """A row for each round of a call. What the round does not report is None."""
+
+    loss: Any
+    skipped: Any
+    info: dict[str, Any]  # The stages' own scalars.
+    client_ids: Any
+    present: Any
+    attackers: Any
+    rejected: Any
+    weights: Any
+
+    @classmethod
+    def of(cls, metrics: dict[str, Any]) -> "Log":
+        """From the metrics of a round, whose first axis has length 1."""
+        info = {
+            name: value
+            for name, value in metrics.items()
+            if name not in {*cls._fields, "byzantine_weight"} - {"info"}
+            and getattr(value, "shape", None) == (1,)
+            if any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.bool, jnp.integer, jnp.floating))
+        }
+        log = cls(info=info, **{name: metrics.get(name) for name in cls._fields if name != "info"})
+        return log._replace(loss=log.loss.astype(float), weights=log.weights.astype(float))
+
+
+@jax.jit
+def start(cell: Cell, examples: Examples) -> Any:
+    """The state before the first round."""
+    program, key = cell.program, _keys(cell)[0]
+    params, model_state = program.network.init(key, examples.x[:1])
+    batches = program.sampler.draw(cell.clients._replace(examples=examples), key).batches
+    round_ = _make_round(cell, cell.lr, has_model_state=model_state is not None)
+    return _laid_out(
+        round_.init(params, batches, model_state=model_state, population=program.population), program
+    )
+
+
+@jax.jit
+def advance(run: tuple[Cell, Any], examples: Examples, rounds: jax.Array) -> tuple[Any, Log]:
+    """Train for up to `LONGEST_CALL` rounds. Their number is traced, so one program serves every call."""
+    cell, state = run
+    sampler, data = cell.program.sampler, cell.clients._replace(examples=examples)
+
+    @jax.jit  # So that the trace which gives the log's shapes serves the loop too.
+    def one_round(state: Any) -> tuple[Any, Log]:
+        lr = cell.lr * cell.program.schedule(state.round)
+        round_ = _make_round(cell, lr, has_model_state=state.model_state is not None)
+        state, metrics = federated.train(round_, state, data, sampler=sampler, key=_keys(cell)[1], rounds=1)
+        return state, Log.of(metrics)
+
+    def logged_round(index: jax.Array, carry: tuple[Any, Log]) -> tuple[Any, Log]:
+        state, entry = one_round(carry[0])
+        return state, jax.tree.map(lambda rows, row: rows.at[index].set(row[0]), carry[1], entry)
+
+    shapes = one_round.eval_shape(state)[1]
+    empty = jax.tree.map(lambda row: jnp.zeros((LONGEST_CALL, *row.shape[1:]), row.dtype), shapes)
+    state, log = jax.lax.fori_loop(0, rounds, logged_round, (state, empty))
+    return _laid_out(state, cell.program), log
+
+
+def _laid_out(state: federated.RoundState, program: Program) -> federated.RoundState:
+    """On a mesh, shard what is kept for each client and copy the rest, alike after every call."""
+    mesh = program.mesh
+    if mesh is None:
+        return state
+
+    def place(path: Any, leaf: jax.Array) -> Any:
+        per_client = path[0].name in ("momentum", "sparsifier", "rule") and leaf.shape[:1] == (
+            program.population,
+        )
+        if per_client and any(size % mesh.size == 0 for size in leaf.shape):
+            return spread(leaf, mesh.abstract_mesh)
+        return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
+
+    placed: federated.RoundState = jax.tree.map_with_path(place, state)
+    return placed
+
+
+def _keys(cell: Cell) -> jax.Array:
+    """One key for the initial model and one for training."""
+    return jax.random.split(jax.random.key(cell.seed))
+
+
+def _make_round(cell: Cell, lr: jax.Array, *, has_model_state: bool) -> Any:
+    program, is_fedavg = cell.program, cell.client_optimizer is not None
+    return federated.make_round(
+        program.network.loss_and_state if has_model_state else program.network.loss,
+        cell.server_optimizer(learning_rate=cell.server_lr if is_fedavg else lr),
+        client_optimizer=cell.client_optimizer(learning_rate=lr) if is_fedavg else None,
+        momentum=0.0 if cell.momentum is None else cell.momentum,
+        rule=cell.rule,
+        state_rule=cell.state_rule,
+        attack=cell.attack,
+        knowledge=program.knowledge,
+        active=None if cell.attack_rounds is None else functools.partial(_is_among, cell.attack_rounds),
+        sparsifier=cell.sparsifier,
+        chunk_size=program.chunk_size,
+        mesh=program.mesh,
+    )
+
+
+def _is_among(ranges: jax.Array, index: jax.Array) -> jax.Array:
+    """Whether the round with this index, from 0, is in one of the inclusive ranges, from 1."""
+    return jnp.any((ranges[:, 0] <= index + 1) & (index + 1 <= ranges[:, 1]))

@@ -1,0 +1,65 @@
+"""One experiment, from its settings to its folder."""
+
+import contextlib
+import math
+from pathlib import Path
+
+import jax
+
+from jaxrobust.experiments import console
+from jaxrobust.experiments.failures import Broken, explain
+from jaxrobust.experiments.hosts import on_writer
+from jaxrobust.experiments.runner.cautions import cautions
+from jaxrobust.experiments.runner.devices import announce_devices
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.runner.training import BatchTrainer
+from jaxrobust.experiments.settings import cohorts
+from jaxrobust.experiments.settings.config import RunConfig
+from jaxrobust.experiments.settings.resolution import resolve, run_id
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.experiments.store.provenance import warn_of_edits
+from jaxrobust.federated.lanes import Lanes, device_mesh
+
+
+def run_experiment(config: RunConfig, out: Path | None, *, retrain_stale: bool = False) -> None:
+    """Check, then train or resume, and sum up. Nothing is created until every check has passed."""
+    config = resolve(config)
+    identity = run_id(config)
+    folder = out or Path(storage.RUNS_FOLDER, identity)
+    journal = Journal(folder, config, identity, alone=True, retrain_stale=retrain_stale)
+    if on_writer(journal.final_metrics) is None:
+        _train(config, journal)
+    else:
+        console.say("This run has already finished.")
+        on_writer(journal.tidy)
+        on_writer(warn_of_edits, [(folder, config)])
+    metrics = on_writer(journal.final_metrics)
+    assert metrics is not None
+    console.say(console.summary(metrics))
+    if not math.isfinite(metrics["train_loss"]):
+        console.say("The run diverged: its loss is not finite.")
+    console.say(f"Results are in {journal.folder}")
+
+
+def _train(config: RunConfig, journal: Journal) -> None:
+    mesh = device_mesh()
+    simulation = SimulatedRun(config, mesh if mesh.size > 1 else None)
+    simulation.trace()
+    remarks = cautions(simulation)
+    with contextlib.ExitStack() as held:
+        if not on_writer(journal.claim, held):
+            return
+        announce_devices()
+        clients = cohorts.describe_clients(config.model_dump())
+        console.say(
+            f"{config.model} on {config.dataset}, {clients}, attack {config.attack}, rule {config.rule}"
+        )
+        for remark in remarks:
+            console.say(remark)
+        with console.progress_bar(config.rounds) as on_rounds:
+            trainer = BatchTrainer(Lanes(1, mesh), on_rounds, lambda row: console.say(console.describe(row)))
+            try:
+                trainer.train([simulation], {0: journal})
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                raise Broken(f"training failed: {explain(error)}") from None

@@ -1,0 +1,125 @@
+"""The objects that a resolved config's stage strings stand for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import jaxrobust as jr
+from jaxrobust.core.components.attack import Attacker, as_attack
+from jaxrobust.core.components.stages import as_rule, as_sparsifier
+from jaxrobust.experiments.data.backdoors import OWN, TRIGGERS, ScoredBackdoor, declared
+from jaxrobust.experiments.data.datasets import Dataset
+from jaxrobust.experiments.models.network import Network
+from jaxrobust.experiments.settings import catalogue
+from jaxrobust.experiments.settings.catalogue import Choice, accepts, look_up
+from jaxrobust.experiments.settings.optimizers import check_optimizer, check_schedule
+from jaxrobust.experiments.settings.resolution import NONE, choices
+from jaxrobust.experiments.settings.syntax import parse_stage
+
+
+def build_rule(text: str) -> Any:
+    stages = [_instance(choice) for choice in choices(catalogue.RULE, text)]
+    return as_rule(jr.chain(*stages) if len(stages) > 1 else stages[0])
+
+
+def build_attack(
+    text: str, attackers: int, dataset: Dataset, **trigger_arguments: Any
+) -> tuple[Any, ScoredBackdoor | None]:
+    """The attack, and the backdoor that it is said to plant. Only the first of a chain can train, and so plant one."""
+    if text == NONE:
+        return None, None
+    built = [_attack(one, attackers, dataset, trigger_arguments) for one in choices(catalogue.ATTACK, text)]
+    first, backdoor = built[0]
+    return first if len(built) == 1 else jr.chain(*(attack for attack, _ in built)), backdoor
+
+
+def _attack(
+    choice: Choice, attackers: int, dataset: Dataset, trigger_arguments: dict[str, Any]
+) -> tuple[Any, ScoredBackdoor | None]:
+    backdoor = None
+    own = dict(choice.arguments)
+    supplied: dict[str, Any] = {"f": attackers, "classes": dataset.classes}
+    if accepts(choice.factory, "poison") and (name := own.pop("trigger")) != OWN:
+        typed = {key: own.pop(key) for key in catalogue.settable(catalogue.TRIGGER, TRIGGERS[name])}
+        backdoor = TRIGGERS[name](dataset, **typed | trigger_arguments)
+        supplied["poison"] = backdoor.poison
+    own |= {key: value for key, value in supplied.items() if accepts(choice.factory, key)}
+    attack = _instance(choice._replace(arguments=own))
+    if not isinstance(attack, jr.attacks.TrainingAttack):
+        return attack if isinstance(attack, Attacker) else as_attack(attack, attackers), backdoor
+    poison = getattr(attack, "poison", None)
+    if accepts(choice.factory, "poison") and poison is not None and poison is not supplied.get("poison"):
+        backdoor = declared(getattr(poison, "function", poison), dataset)
+    return attack, backdoor
+
+
+def build_sparsifier(text: str) -> Any:
+    """A later stage wraps the one before it, as `error_feedback` does."""
+    if text == NONE:
+        return None
+    sparsifier = None
+    for choice in choices(catalogue.SPARSIFIER, text):
+        if accepts(choice.factory, "compressor") != (sparsifier is not None):
+            raise ValueError(f"--sparsify takes one sparsifier and then perhaps error_feedback, got {text}")
+        inner: dict[str, Any] = {} if sparsifier is None else {"compressor": sparsifier}
+        sparsifier = _instance(choice._replace(arguments=choice.arguments | inner))
+    return as_sparsifier(sparsifier)
+
+
+def build_optimizer(text: str) -> Callable[..., Any]:
+    """A function of the learning rate, and a pytree whose leaves are the other real arguments."""
+    choice = look_up(catalogue.OPTIMIZER, parse_stage(text))
+    check_optimizer(choice.name, choice.factory, choice.arguments)
+    given = {key: choice.arguments[key] for key in parse_stage(text).arguments}
+    real = {key: value for key, value in given.items() if isinstance(value, float)}
+    # jax's Partial compares functions by identity, and would take a plain partial's keywords for its own.
+    return jax.tree_util.Partial(
+        _with_keywords(choice.factory, **{k: given[k] for k in given.keys() - real}), **real
+    )
+
+
+@functools.cache
+def build_schedule(text: str, rounds: int) -> Callable[..., Any]:
+    if text != "constant":
+        check_schedule(text, _schedule(text), rounds)
+    return _schedule(text)
+
+
+@functools.cache  # The same object for any number of rounds, so that those runs share a compilation.
+def _schedule(text: str) -> Callable[..., Any]:
+    choice = look_up(catalogue.SCHEDULE, parse_stage(text))
+    schedule: Callable[..., Any] = choice.factory(**choice.arguments)
+    return schedule
+
+
+@functools.cache
+def build_network(text: str, classes: int, input_shape: tuple[int, ...]) -> Network:
+    choice = look_up(catalogue.MODEL, parse_stage(text))
+    supplied: dict[str, Any] = {"classes": classes} if accepts(choice.factory, "classes") else {}
+    if catalogue.is_nnx(choice.factory):
+        from jaxrobust.experiments.models.nnx_network import NNXNetwork
+
+        supplied |= {"input_shape": input_shape} if accepts(choice.factory, "input_shape") else {}
+        return NNXNetwork(functools.partial(choice.factory, **choice.arguments, **supplied))
+    module = choice.factory(**choice.arguments, **supplied)
+    if not (hasattr(module, "init") and hasattr(module, "apply")):
+        raise TypeError(
+            f"{choice.name} gives neither a linen module nor an nnx one that the run can seed; "
+            "an nnx model has to take rngs, as in __init__(self, classes, input_shape, *, rngs)"
+        )
+    return Network(module)
+
+
+def _instance(choice: Choice) -> Any:
+    if inspect.isclass(choice.factory):
+        return choice.factory(**choice.arguments)
+    return _with_keywords(choice.factory, **choice.arguments)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _with_keywords(function: Callable[..., Any], /, **keywords: Any) -> Callable[..., Any]:
+    """The same object for the same keywords, so that runs which use it share a compilation."""
+    return functools.partial(function, **keywords)

@@ -1,0 +1,192 @@
+"""A grid of runs in one folder: train what is missing, and keep results.csv up to date."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from jaxrobust.experiments.console import describe, progress_bar, say
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.failures import explain
+from jaxrobust.experiments.hosts import on_writer
+from jaxrobust.experiments.runner.devices import announce_devices
+from jaxrobust.experiments.runner.plan import Group, Plan, Run
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.runner.training import BatchTrainer
+from jaxrobust.experiments.settings.config import SETTINGS, later_defaults
+from jaxrobust.experiments.store import provenance, staleness, storage
+from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.experiments.store.locks import FolderInUse, locked
+from jaxrobust.experiments.store.results import StoredRun, read_run, with_staleness
+
+
+def find_unfinished(plan: Plan, out: Path | None, retrain_stale: bool) -> set[str]:
+    """The ids of the runs left to do. Refuses a folder in which a sweep would overwrite something."""
+    if out is None:
+        return {run.id for run in plan.runs}
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file; give --out a folder")
+    if (out / storage.CONFIG_FILE).exists():
+        raise UserError(f"{out} holds a single run's {storage.CONFIG_FILE}; choose another --out")
+    if (out / storage.RESULTS_FILE).exists() and not storage.run_folders(out):
+        raise UserError(f"{out} holds a {storage.RESULTS_FILE} that is not a sweep's; choose another --out")
+    journals = [_journal(run, out, retrain_stale) for run in plan.runs]
+    unfinished = {journal.run_id for journal in journals if journal.final_metrics() is None}
+    provenance.warn_of_edits((one.folder, one.config) for one in journals if one.run_id not in unfinished)
+    return unfinished
+
+
+def announce(plan: Plan, unfinished: set[str]) -> None:
+    """Say which cells cannot run and why, and how much there is to do."""
+    for verdict, cells in (("Impossible", plan.impossible), ("Failed", plan.broken)):
+        for label, reason in cells:
+            say(f"{verdict}: {label}: {reason}")
+    for remark, (first, *others) in plan.cautions.items():
+        cells_named = first + (f" and {len(others)} more" if others else "")
+        say(f"{remark} ({cells_named})" if first else remark)
+    runs, left = len(plan.runs), len(unfinished)
+    compilations = _count(len(_groups_left(plan, unfinished)), "compilation")
+    impossible = _count(len(plan.impossible), "impossible cell")
+    say(f"{_count(runs, 'run')}: {runs - left} finished, {left} to do in {compilations}. {impossible}.")
+    if not runs and plan.is_whole:
+        raise UserError("no cell can run; mend the settings named above")
+
+
+class Sweep:
+    """A plan and the folder that it fills."""
+
+    def __init__(self, plan: Plan, out: Path, unfinished: set[str], retrain_stale: bool) -> None:
+        self._plan, self._out, self._unfinished = plan, out, set(unfinished)
+        self._journal = functools.partial(_journal, out=out, retrain_stale=retrain_stale)
+        self._failures = list(plan.broken)
+        self._finished: dict[tuple[Path, int], StoredRun] = {}
+
+    def train(self) -> None:
+        """Train every unfinished run. One that fails is reported at the end and stops no other."""
+        rounds = sum(run.config.rounds for run in self._plan.runs if run.id in self._unfinished)
+        if rounds:
+            announce_devices()
+        on_writer(self._prepare_folder)
+        with progress_bar(rounds) as on_rounds:
+            shared = []
+            for group in _groups_left(self._plan, self._unfinished):
+                trainer = BatchTrainer(group.lanes, on_rounds)
+                for batch in group.batches:
+                    self._train_batch(trainer, batch, on_rounds)
+                    shared += [(trainer, batch)] if self._left_of(batch) else []
+            for trainer, batch in shared:
+                # No lock is held while waiting, or two sweeps could wait for each other.
+                while left := self._left_of(batch):
+                    self._wait_for(left[0])
+                    self._train_batch(trainer, batch, on_rounds)
+        on_writer(self._write_results)
+        if self._failures:
+            labels: dict[str, list[str]] = {}
+            for label, reason in self._failures:
+                labels.setdefault(reason, []).append(label)
+            reasons = "".join(f"\n  {'; '.join(alike)}: {reason}" for reason, alike in labels.items())
+            raise UserError(
+                f"{_count(len(self._failures), 'run')} did not finish. The other results are kept, "
+                f"and the same command tries these again:{reasons}"
+            )
+
+    def _prepare_folder(self) -> None:
+        sources = {
+            name: one for run in self._plan.runs for name, one in provenance.sources(run.config).items()
+        }
+        if sources:
+            self._out.mkdir(parents=True, exist_ok=True)
+            with locked(self._out, wait=True):
+                staleness.record(self._out, sources)
+        for run in self._plan.runs:
+            self._journal(run).tidy()
+
+    def _left_of(self, batch: Sequence[Run]) -> list[Run]:
+        return [run for run in batch if run.id in self._unfinished]
+
+    def _wait_for(self, run: Run) -> None:
+        """Until the process that holds the run has finished it or has died."""
+
+        def wait() -> None:
+            with locked(self._journal(run).folder, wait=True):
+                pass
+
+        say(f"Waiting for another process, which has {run.label or run.id}.")
+        try:
+            on_writer(wait)
+        except FolderInUse as error:
+            self._failures.append((run.label, str(error)))
+            self._unfinished.remove(run.id)
+
+    def _train_batch(
+        self, trainer: BatchTrainer, batch: Sequence[Run], on_rounds: Callable[[int], None]
+    ) -> None:
+        """Train the batch's unfinished runs. Those that another process holds stay unfinished."""
+        with contextlib.ExitStack() as held:
+            journals = {}
+            for run in self._left_of(batch):
+                with contextlib.suppress(FolderInUse):
+                    journal = self._journal(run)
+                    if on_writer(journal.claim, held):
+                        journals[batch.index(run)] = journal
+                    else:
+                        on_rounds(run.config.rounds)
+                    self._unfinished.remove(run.id)
+            if not journals:
+                return
+            try:
+                trainer.train([SimulatedRun(run.config) for run in batch], journals)
+            except OSError:
+                raise  # A full disk would fail every later run too.
+            except Exception as error:
+                for lane in journals:
+                    say(f"Failed: {batch[lane].label}")
+                    self._failures.append((batch[lane].label, explain(error)))
+                return
+        on_writer(self._write_results)
+        for lane, journal in journals.items():
+            if metrics := on_writer(journal.final_metrics):
+                say(f"{batch[lane].label}  {describe(metrics)}")
+
+    def _write_results(self) -> None:
+        """One row for each finished run in the folder, other shards' and earlier grids' included."""
+        if not self._out.exists():
+            return
+        with locked(self._out, wait=True):
+            place = {identity: index for index, identity in enumerate(self._plan.order)}
+            folders = sorted(storage.run_folders(self._out), key=lambda one: place.get(one.name, len(place)))
+            runs = with_staleness([run for run in map(self._if_finished, folders) if run])
+            any_stale = any(run.stale for run in runs)
+            # A table that format 1 could hold keeps its columns.
+            unused = {
+                key
+                for key, default in later_defaults().items()
+                if all(run.config[key] == default for run in runs)
+            }
+            rows = [
+                {key: run.config.get(key) for key in ("run_id", *SETTINGS) if key not in unused}
+                | run.metrics[-1]
+                | ({"stale": "; ".join(f"{name} has changed" for name in run.stale)} if any_stale else {})
+                for run in runs
+            ]
+            if rows:
+                storage.write_csv(self._out / storage.RESULTS_FILE, rows)
+
+    def _if_finished(self, folder: Path) -> StoredRun | None:
+        """A finished run is read once, unless it is trained again, which replaces its config."""
+        key = (folder, (folder / storage.CONFIG_FILE).stat().st_mtime_ns)
+        run = self._finished.get(key) or read_run(folder)
+        return self._finished.setdefault(key, run) if run.has_ended else None
+
+
+def _journal(run: Run, out: Path, retrain_stale: bool) -> Journal:
+    folder = out / storage.RUNS_FOLDER / run.id
+    return Journal(folder, run.config, run.id, alone=False, retrain_stale=retrain_stale)
+
+
+def _groups_left(plan: Plan, unfinished: set[str]) -> list[Group]:
+    return [group for group in plan.groups if any(run.id in unfinished for run in group.runs)]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,99 @@
+"""The loop on the host: advance a batch of runs, evaluate them, and keep their journals."""
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.experiments.hosts import on_writer
+from jaxrobust.experiments.runner import program
+from jaxrobust.experiments.runner.measuring import measure
+from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.federated.lanes import Lanes
+
+_SECONDS_PER_CALL = 0.5  # How long the progress bar and Ctrl-C may have to wait.
+_WORK_PER_SAVE = 20  # Training between checkpoints, in multiples of what a checkpoint costs.
+
+
+class BatchTrainer:
+    """Trains batches of runs that share a program shape, on one compilation."""
+
+    def __init__(
+        self,
+        lanes: Lanes,
+        on_rounds: Callable[[int], None],
+        on_evaluation: Callable[[Mapping[str, Any]], None] = lambda metrics: None,
+    ) -> None:
+        self._lanes, self._on_rounds, self._on_evaluation = lanes, on_rounds, on_evaluation
+        self._start, self._advance = lanes.map(program.start), lanes.map(program.advance)
+        self._rounds_per_call = 1
+
+    def train(self, simulations: Sequence[SimulatedRun], journals: Mapping[int, Journal]) -> None:
+        """Finish the runs whose lane has a journal. The others only hold their places in the batch."""
+        lanes = self._lanes
+        cells = lanes.stack([simulation.cell for simulation in simulations])
+        examples = lanes.share(simulations[0].dataset.train)
+        fresh = jax.block_until_ready(self._start(cells, examples))
+        # Zero rounds: this compiles the program outside the clock.
+        fresh, _ = jax.block_until_ready(self._advance((cells, fresh), examples, np.int32(0)))
+        states = lanes.unstack(fresh)
+        resumed = {lane: on_writer(journal.resume, states[lane]) for lane, journal in journals.items()}
+        fresh = lanes.stack(
+            [resumed.get(lane, (0, state))[1] for lane, state in enumerate(states)], like=fresh
+        )
+        # A crash between two runs' checkpoints leaves them at different rounds: each round gets a pass.
+        for done in sorted({done for done, _ in resumed.values()}):
+            runs = {
+                lane: (simulations[lane], journals[lane]) for lane in journals if resumed[lane][0] == done
+            }
+            self._on_rounds(done * len(runs))
+            self._finish(runs, cells, fresh, examples, done)
+
+    def _finish(
+        self, runs: dict[int, tuple[SimulatedRun, Journal]], cells: Any, state: Any, examples: Any, done: int
+    ) -> None:
+        config = next(iter(runs.values()))[0].config
+        assert config.eval_every is not None
+        next_save = 0.0
+        while done < config.rounds:
+            # A run that was given more rounds may start between two evaluations.
+            rounds = min(config.eval_every - done % config.eval_every, config.rounds - done)
+            state, logs, seconds = self._train_for(rounds, cells, state, examples, len(runs))
+            done += rounds
+            models = self._lanes.unstack((state.params, state.model_state))
+            rows = {
+                lane: on_writer(measure, *run, done, models[lane], logs[lane], seconds / len(runs))
+                for lane, run in runs.items()
+            }
+            began = on_writer(time.perf_counter)
+            saving = began >= next_save or done == config.rounds
+            states = self._lanes.unstack(state) if saving else [None] * self._lanes.width
+            for lane, (_, journal) in runs.items():
+                on_writer(journal.record, rows[lane], states[lane])
+                self._on_evaluation(rows[lane])
+            if saving:
+                now = on_writer(time.perf_counter)
+                next_save = now + _WORK_PER_SAVE * (now - began)
+
+    def _train_for(
+        self, rounds: int, cells: Any, state: Any, examples: Any, runs: int
+    ) -> tuple[Any, list[program.Log], float]:
+        """The new state, each lane's log and the seconds taken. How the calls fall changes no number."""
+        pieces, seconds = [], 0.0
+        while rounds:
+            count = min(rounds, self._rounds_per_call)
+            began = time.perf_counter()
+            state, log = jax.block_until_ready(self._advance((cells, state), examples, np.int32(count)))
+            took = on_writer(float, time.perf_counter() - began)
+            self._rounds_per_call = int(np.clip(count * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
+            pieces.append(jax.tree.map(operator.itemgetter(slice(count)), self._lanes.unstack(log)))
+            rounds, seconds = rounds - count, seconds + took
+            self._on_rounds(count * runs)
+        logs = [
+            jax.tree.map(lambda *parts: np.concatenate(parts), *lane) for lane in zip(*pieces, strict=True)
+        ]
+        return state, logs, seconds

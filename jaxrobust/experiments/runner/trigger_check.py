@@ -1,0 +1,48 @@
+"""Whether a user's own attack really trains on the trigger that a run would measure."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import attacks, federated
+from jaxrobust.experiments.data.datasets import Examples
+
+
+def trains_on(attack: Any, poison: Any, client: federated.Client) -> bool:
+    """Let every attacker train once, and look for the trigger and its target among what the loss is shown."""
+    seen: set[bytes] = set()
+
+    def watched(params: Any, batch: Any, *, key: jax.Array, model_state: Any = None) -> Any:
+        jax.debug.callback(lambda x, y: seen.update(_fingerprints(x, y)), *batch)
+        state = {} if model_state is None else {"model_state": model_state}
+        return client.loss_fn(params, batch, key=key, **state)
+
+    @jax.jit
+    def train(index: jax.Array) -> Any:
+        attacker = dataclasses.replace(client, loss_fn=watched, index=index)
+        return attack.train(attacker), attacker.poisoned(poison)
+
+    clean = Examples(
+        *(np.reshape(part, (-1, *part.shape[client.batches.y.ndim :])) for part in client.batches)
+    )
+    expected = _fingerprints(_shown(poison, clean.x), poison.target)
+    for index in range(client.attackers):
+        _, parts = jax.block_until_ready(train(np.int32(index)))
+        if type(poison) is attacks.DistributedTrigger:  # Its parts together are the whole.
+            expected |= _fingerprints(*parts)
+    jax.effects_barrier()
+    return bool(seen & expected - _fingerprints(*clean))
+
+
+def _shown(poison: Any, x: np.ndarray) -> Any:
+    return poison.examples if isinstance(poison, attacks.SemanticTrigger) else poison.trigger(x)
+
+
+def _fingerprints(x: Any, y: Any) -> set[bytes]:
+    labels = np.ravel(y) if np.ndim(y) else np.full(len(x), y)
+    # In half precision, since compiled and eager arithmetic may round differently.
+    rows = np.reshape(np.asarray(x), (len(labels), -1)).astype(jnp.bfloat16).astype(float)
+    return {row.tobytes() for row in np.column_stack([rows, labels])}

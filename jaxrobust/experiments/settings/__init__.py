@@ -1,0 +1,1 @@
+"""What a run is told: its flags, stage names and grids, resolved to one spelling and one id."""

@@ -1,0 +1,187 @@
+"""What a stage's name stands for: one of the package's own things, or `my_module.my_thing`."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from flax import linen
+
+import jaxrobust as jr
+from jaxrobust.core.components.component import REGISTRY
+from jaxrobust.core.components.context import KEYWORDS
+from jaxrobust.experiments.data.backdoors import OWN, TRIGGERS
+from jaxrobust.experiments.data.splits import SPLITS
+from jaxrobust.experiments.errors import UserError, suggest
+from jaxrobust.experiments.models.classifiers import MODELS
+from jaxrobust.experiments.settings import format_1
+from jaxrobust.experiments.settings.optimizers import OPTIMIZERS, SCHEDULES
+from jaxrobust.experiments.settings.parameters import REQUIRED, Parameter, bind, parameters_of, signature
+from jaxrobust.experiments.settings.syntax import StageText, choose, format_stage, same_word
+
+# What a stage is handed at each step, and so never by the user.
+_CONTEXT = ("key", "against", "rule_state", "server_update", "params", "client_ids", "weights", "n")
+# The rest of the context came after format 1, under which a user's hyperparameter could have such a name.
+_LATER_CONTEXT = tuple(name for name in KEYWORDS if name not in _CONTEXT)
+
+
+class Kind(NamedTuple):
+    """One sort of named thing. `supplied` are the keywords that the run fills in."""
+
+    noun: str
+    names: Mapping[str, Callable[..., Any]]
+    supplied: tuple[str, ...]
+    takes_input: bool = True  # Whether a function of this kind has the run's data as first argument.
+    aliases: Mapping[str, StageText] = {}
+    context: tuple[str, ...] = ()  # Supplied too, unless a function shows that it means a hyperparameter.
+
+
+def _components(*bases: type) -> dict[str, Callable[..., Any]]:
+    ours = {name: cls for name, cls in REGISTRY.items() if format_1.is_ours(cls)}
+    return {name: cls for name, cls in ours.items() if issubclass(cls, bases)}
+
+
+RULE = Kind("rule", _components(jr.Aggregator, jr.PreAggregator), _CONTEXT, context=_LATER_CONTEXT)
+ATTACK = Kind(
+    "attack",
+    _components(jr.Attack, jr.attacks.TrainingAttack),
+    (*_CONTEXT, "f", "classes", "poison", "mask"),
+    aliases={value: StageText("constant", {"value": value}) for value in ("nan", "inf")}
+    | {f"{trigger}_backdoor": StageText("backdoor", {"trigger": trigger}) for trigger in TRIGGERS},
+    context=(*_LATER_CONTEXT, "attackers"),
+)
+SPARSIFIER = Kind("sparsifier", _components(jr.Sparsifier), (*_CONTEXT, "compressor"), context=_LATER_CONTEXT)
+SPLIT = Kind("split", SPLITS, ("clients", "rng"))
+MODEL = Kind("model", MODELS, ("classes", "parent", "name"), takes_input=False)
+OPTIMIZER = Kind("optimizer", OPTIMIZERS, ("learning_rate",), takes_input=False)
+SCHEDULE = Kind("schedule", SCHEDULES, (), takes_input=False)
+TRIGGER = Kind("trigger", TRIGGERS, ())
+
+
+class Choice(NamedTuple):
+    """A stage with its name looked up and every parameter given a value."""
+
+    name: str
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+    parameters: dict[str, Parameter]
+
+    def text(self, *, with_defaults: bool = True) -> str:
+        """The stage's one spelling, whichever way it was typed."""
+        later = {
+            key
+            for key, parameter in self.parameters.items()
+            if parameter.is_later or (self.name, key) == format_1.UNSPELT
+        }
+        shown = {
+            key: value
+            for key, value in self.arguments.items()
+            if value != self.parameters[key].default
+            or (with_defaults and value is not None and key not in later)
+        }
+        return format_stage(self.name, shown)
+
+    def context(self) -> dict[str, bool]:
+        """The keywords of a step that the stage names, each with whether it requires it."""
+        if inspect.isclass(self.factory):
+            needs, takes = (getattr(self.factory, names, ()) for names in ("needs", "takes"))
+            return dict.fromkeys(takes, False) | dict.fromkeys(needs, True)
+        named = list(signature(self.factory).parameters.values())[1:]
+        return {one.name: one.default is REQUIRED for one in named if one.name not in self.parameters}
+
+
+def look_up(kind: Kind, stage: StageText, **defaults: Any) -> Choice:
+    if "." in stage.name:
+        factory = _import(stage.name)
+    else:
+        stage = _without_alias(kind, stage)
+        factory = kind.names[stage.name]
+    trigger = next((text for key, text in stage.arguments.items() if same_word(key, "trigger")), None)
+    if trigger is None and kind is ATTACK and _sets_a_trigger(factory, stage):
+        trigger = "pixel"
+    parameters = settable(kind, factory, trigger, stage.arguments)
+    if format_1.is_released(factory):  # A stored spelling must keep its meaning if the stage gains an `f`.
+        defaults = {key: value for key, value in defaults.items() if not format_1.is_later(factory, key)}
+    return Choice(stage.name, factory, bind(stage, parameters, **defaults), parameters)
+
+
+def settable(
+    kind: Kind, factory: Callable[..., Any], trigger: str | None = None, typed: Collection[str] = ()
+) -> dict[str, Parameter]:
+    """The parameters that a stage's text may set. A backdoor has those of its trigger too."""
+    hidden = kind.supplied
+    if kind.takes_input and not inspect.isclass(factory):
+        hidden += tuple(inspect.signature(factory).parameters)[:1]
+    if kind is MODEL and is_nnx(factory):
+        hidden += ("rngs", "input_shape")
+    parameters = parameters_of(factory, hidden)
+    if not inspect.isclass(factory):  # A class gets its context in a step, so its fields are its own.
+        parameters = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if name not in kind.context or _is_hyperparameter(name, parameter.default, typed)
+        }
+    if kind is ATTACK and accepts(factory, "poison"):
+        options = [OWN, *TRIGGERS] if _has_own_poison(factory) else list(TRIGGERS)
+        trigger = choose(trigger or options[0], options, "trigger")
+        parameters |= {"trigger": Parameter.fixed(trigger)}
+        parameters |= {} if trigger == OWN else settable(TRIGGER, TRIGGERS[trigger])
+    return parameters
+
+
+def _is_hyperparameter(name: str, default: Any, typed: Collection[str]) -> bool:
+    """Whether the text sets this name of the context, or its default is what the context never holds."""
+    could_be_context = default is REQUIRED or default is None or (name, type(default)) == ("round_index", int)
+    return not could_be_context or any(same_word(name, key) for key in typed)
+
+
+def _sets_a_trigger(factory: Callable[..., Any], stage: StageText) -> bool:
+    """Whether the text gives a parameter of the default trigger, as in `my.Attack:target=2`."""
+    keys = settable(TRIGGER, TRIGGERS["pixel"]).keys() - parameters_of(factory).keys()
+    return any(same_word(key, typed) for key in keys for typed in stage.arguments)
+
+
+def _has_own_poison(factory: Callable[..., Any]) -> bool:
+    if not (inspect.isclass(factory) and issubclass(factory, jr.attacks.TrainingAttack)):
+        return False
+    default, usual = (
+        inspect.signature(cls).parameters["poison"].default for cls in (factory, jr.attacks.Backdoor)
+    )
+    return default is not usual and callable(default) and default is not REQUIRED
+
+
+def accepts(factory: Callable[..., Any], keyword: str) -> bool:
+    return keyword in signature(factory).parameters
+
+
+def is_nnx(model: Callable[..., Any]) -> bool:
+    """Such a model is built with its random streams, where a linen module gets them when it is called."""
+    rngs = signature(model).parameters.get("rngs")
+    if inspect.isclass(model):
+        return rngs is not None and not issubclass(model, linen.Module)
+    return rngs is not None and rngs.default is not None
+
+
+def _without_alias(kind: Kind, stage: StageText) -> StageText:
+    name = choose(stage.name, [*kind.names, *kind.aliases], kind.noun)
+    real = kind.aliases.get(name, StageText(name, {}))
+    for fixed in real.arguments:
+        if any(same_word(key, fixed) for key in stage.arguments):
+            raise UserError(f"{name} has its own {fixed}; to choose another, write {real.name}:{fixed}=...")
+    return StageText(real.name, real.arguments | stage.arguments)
+
+
+def _import(path: str) -> Callable[..., Any]:
+    module_name, _, attribute = path.rpartition(".")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UserError(
+            f"cannot import {path!r} ({type(error).__name__}: {error}); your own module must be installed, "
+            "in the working folder or beside the config"
+        ) from None
+    found: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(found):
+        public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+        raise UserError(f"{module_name} has no function or class {attribute!r}; {suggest(attribute, public)}")
+    return found

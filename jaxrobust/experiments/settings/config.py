@@ -1,0 +1,170 @@
+"""The settings of a run. Each is at once a flag, a key of a config file and an axis of a grid."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.settings import format_1
+from jaxrobust.experiments.settings.cohorts import RANDOM
+from jaxrobust.experiments.settings.syntax import choose, is_number, same_word
+
+
+def _one_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    if isinstance(value, str) and not is_number(value):
+        raise ValueError("expected one number; for several, list them under a sweep's [grid], like [0, 1, 2]")
+    return value
+
+
+def _one_of(choices: Any) -> BeforeValidator:
+    return BeforeValidator(lambda word: choose(str(word), get_args(choices), "choice"))
+
+
+def _count_or_random(value: Any) -> Any:
+    if isinstance(value, str) and same_word(value, RANDOM):
+        return RANDOM
+    if isinstance(value, str) and not any(map(str.isdigit, value)):
+        raise ValueError(f"expected a whole number, or {RANDOM}")
+    return _one_number(value)
+
+
+def _join_rounds(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+_Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_one_number)]
+_Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_one_number)]
+_Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_one_number)]
+_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_one_number)]
+_Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_one_number)]
+_Attackers = Annotated[_Count | Literal["random"], BeforeValidator(_count_or_random)]
+_Rounds = Annotated[str, BeforeValidator(_join_rounds)]
+_Algorithm = Literal["fedsgd", "fedavg"]
+_Knowledge = Literal["full", "own"]
+_AttackerData = Literal["own", "shared"]
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class RunConfig(BaseModel):
+    """Every setting of a run. A None stands for a default that depends on the other settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, str_min_length=1)
+
+    dataset: str = _setting("digits", "digits, mnist, fashion-mnist, cifar10 or an .npz file.")
+    data_dir: str | None = _setting(None, "The data set's folder. By default it is downloaded to a cache.")
+    validation_fraction: _Share = _setting(0.1, "The share of the training data held out; may be 0.")
+    model: str = _setting("mlp", "logistic, mlp, cnn, resnet or my_module.my_model.")
+    split: str = _setting("iid", "How the data are dealt to clients, such as dirichlet:alpha=0.5.")
+
+    clients: _Positive = _setting(20, "All clients, the Byzantine ones included.")
+    clients_per_round: _Positive | None = _setting(None, "Clients sampled in each round. By default, all.")
+    byzantine: _Count = _setting(0, "Byzantine clients among all clients.")
+    byzantine_per_round: _Attackers | None = _setting(
+        None, "Those in each round, or random to draw a round from all clients. By default, in proportion."
+    )
+    dropout: _Share = _setting(0.0, "The probability that a client of a round does not answer.")
+
+    attack: str = _setting(
+        "none", "What Byzantine clients do, such as ipm:epsilon=10 or label_flip,sign_flip."
+    )
+    attack_rounds: _Rounds | None = _setting(
+        None, "When they do it, such as 5,10-20,90-. By default, always."
+    )
+    knowledge: Annotated[_Knowledge, _one_of(_Knowledge)] = _setting(
+        "full", "Attackers see all honest updates (full) or only those of their own clients (own)."
+    )
+    attacker_data: Annotated[_AttackerData, _one_of(_AttackerData)] = _setting(
+        "own", "Attackers get a part of the split (own), or none of it and draw from all data (shared)."
+    )
+
+    rule: str = _setting("mean", "The server's chain of stages, such as nnm,trimmed_mean.")
+    tolerate: _Count | None = _setting(
+        None, "The rule's f. By default, the Byzantine clients of an average round."
+    )
+    state_rule: str = _setting("median", "The rule for model state, such as BatchNorm statistics.")
+    root_size: _Count | None = _setting(
+        None, "Examples kept for the server. By default 100 if a stage uses them."
+    )
+    weighted: bool = _setting(
+        False, "Weigh clients by their examples; for the mean, or a rule that names weights."
+    )
+    sparsify: str = _setting("none", "What clients send, such as top_k:fraction=0.1,error_feedback.")
+
+    algorithm: Annotated[_Algorithm, _one_of(_Algorithm)] | None = _setting(
+        None, "fedsgd or fedavg. By default fedavg with several local steps or a backdoor."
+    )
+    rounds: _Positive = _setting(200, "Rounds of training.")
+    local_steps: _Positive = _setting(1, "Steps that a client takes in a round.")
+    batch_size: _Positive = _setting(32, "Examples in a client's step.")
+    lr: _Rate = _setting(0.1, "The server's learning rate under fedsgd, the clients' under fedavg.")
+    server_lr: _Rate | None = _setting(None, "The server's learning rate under fedavg. By default 1.")
+    schedule: str = _setting("constant", "How --lr changes over the rounds, such as cosine:warmup=10.")
+    momentum: _Share = _setting(0.0, "The clients' momentum over rounds.")
+    client_optimizer: str | None = _setting(None, "The clients' optimiser under fedavg. By default sgd.")
+    server_optimizer: str = _setting("sgd", "An optax optimiser, such as sgd:momentum=0.9 or adam.")
+
+    eval_every: _Positive | None = _setting(None, "Rounds between evaluations. By default a tenth of all.")
+    seed: _Seed = _setting(0, "Sets the split, the initial model, the batches and all noise.")
+
+
+SETTINGS = tuple(RunConfig.model_fields)
+
+
+def later_defaults() -> dict[str, Any]:
+    """The settings that format 1 lacked, at the values that its runs stand for."""
+    fields = RunConfig.model_fields
+    return {name: field.default for name, field in fields.items() if name not in format_1.SETTINGS}
+
+
+def is_whole_number(setting: str) -> bool:
+    return RunConfig.model_fields[setting].annotation in (
+        int,
+        _Count | None,
+        _Positive | None,
+        _Attackers | None,
+    )
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def make_config(settings: Mapping[str, Any]) -> RunConfig:
+    try:
+        return RunConfig(**settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        setting, value = str(problem["loc"][0]), problem["input"]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if isinstance(value, list):
+            reason = "expected one value; lists go under [grid], and stages are chained with commas"
+        raise UserError(f"{setting} = {value!r} ({flag(setting)}): {reason[0].lower()}{reason[1:]}") from None
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file, with `out` and `grid` if it has them."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    return with_known_keys(table, (*SETTINGS, "out", "grid"))
+
+
+def with_known_keys(table: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+    spelled: dict[str, Any] = {}
+    for typed, value in table.items():
+        key = choose(typed, known, "key")
+        if key in spelled:
+            raise UserError(f"the key {key} is given twice; keep one")
+        spelled[key] = value
+    return spelled

@@ -1,0 +1,41 @@
+"""`jaxrobust list`: every name that a flag takes, read from the things themselves."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+
+from jaxrobust.experiments.data.datasets import DATASETS
+from jaxrobust.experiments.settings import catalogue
+from jaxrobust.experiments.settings.parameters import REQUIRED
+from jaxrobust.experiments.settings.syntax import format_stage, format_value
+
+_SECTIONS = {
+    "Rules (--rule, --state-rule); commas chain them, and f is --tolerate unless given": catalogue.RULE,
+    "Attacks (--attack), or none; commas chain them, and one that trains goes first": catalogue.ATTACK,
+    "Triggers (a backdoor's trigger=); their parameters go with the attack's": catalogue.TRIGGER,
+    "Sparsifiers (--sparsify), or none; error_feedback goes last": catalogue.SPARSIFIER,
+    "Splits (--split)": catalogue.SPLIT,
+    "Models (--model)": catalogue.MODEL,
+    "Optimisers (--server-optimizer, --client-optimizer)": catalogue.OPTIMIZER,
+    "Schedules (--schedule); rounds is --rounds unless given": catalogue.SCHEDULE,
+}
+
+
+def listing() -> str:
+    sections = {title: "\n".join(_lines(kind)) for title, kind in _SECTIONS.items()}
+    sections["Data sets (--dataset), or an .npz file"] = ", ".join(DATASETS)
+    return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in sections.items())
+
+
+def _lines(kind: catalogue.Kind) -> Iterator[str]:
+    for name, factory in sorted(kind.names.items()):
+        parameters = " ".join(
+            key if parameter.default is REQUIRED else f"{key}={format_value(parameter.default)}"
+            for key, parameter in catalogue.settable(kind, factory).items()
+        )
+        bound = getattr(factory, "bound", "")
+        yield f"{name:<20} {parameters}{f'  [{bound}]' if bound else ''}".rstrip()
+        if kind is not catalogue.OPTIMIZER:  # optax documents its own.
+            yield " " * 4 + (inspect.getdoc(factory) or "").partition("\n")[0]
+    for alias, stage in kind.aliases.items():
+        yield f"{alias:<20} short for {format_stage(*stage)}"

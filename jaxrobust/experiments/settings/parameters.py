@@ -1,0 +1,117 @@
+"""Typed arguments for a function or class, from the text of a stage and its own annotations."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
+
+from pydantic import TypeAdapter
+
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.settings import format_1
+from jaxrobust.experiments.settings.syntax import LIST_SEPARATOR, StageText, choose, format_value, is_number
+
+REQUIRED = inspect.Parameter.empty
+
+_DESCRIPTIONS = {float: "a number", int: "a whole number", bool: "true or false", str: "a word"}
+_adapter = functools.cache(TypeAdapter)
+
+
+class Parameter(NamedTuple):
+    """A keyword that text can set: the types to try on the text, in order, and the default."""
+
+    kinds: tuple[Any, ...]
+    default: Any
+    is_later: bool = False  # Than format 1, so that it is not spelt out at its default.
+
+    @classmethod
+    def fixed(cls, word: str) -> "Parameter":
+        """A parameter that takes any spelling of `word` and nothing else."""
+        return cls((Literal[word],), word)
+
+
+def signature(factory: Callable[..., Any]) -> inspect.Signature:
+    """For a class, that of `__init__` where a metaclass hides it, as nnx's does."""
+    if inspect.isclass(factory) and inspect.isfunction(type(factory).__call__):
+        return inspect.signature(functools.partial(factory.__init__, None))
+    return inspect.signature(factory)
+
+
+def parameters_of(factory: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Parameter]:
+    """The keywords of `factory` that text can set. Arrays and functions, for one, it cannot."""
+    found = {}
+    for name, parameter in signature(factory).parameters.items():
+        if name not in hidden and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            kinds = _kinds(_annotation(factory, parameter), parameter.default)
+            plain = parameter.default is REQUIRED or isinstance(
+                parameter.default, int | float | str | tuple | None
+            )
+            if kinds and plain:
+                found[name] = Parameter(kinds, parameter.default, format_1.is_later(factory, name))
+    return found
+
+
+def bind(stage: StageText, parameters: Mapping[str, Parameter], **defaults: Any) -> dict[str, Any]:
+    """A value for every parameter: the stage's, or else the run's `defaults`, or else its own."""
+    given = {
+        choose(key, parameters, f"parameter of {stage.name}"): text for key, text in stage.arguments.items()
+    }
+    values = {}
+    for key, parameter in parameters.items():
+        default = defaults.get(key, parameter.default)
+        if key in given:
+            values[key] = _read(given[key], parameter, f"{key} of {stage.name}")
+        elif default is REQUIRED:
+            raise UserError(f"{stage.name} needs a value for {key}; write {stage.name}:{key}=...")
+        else:
+            # A default of 1 for a real parameter must equal the 1.0 that a user may type.
+            values[key] = float(default) if type(default) is int and parameter.kinds[0] is float else default
+    return values
+
+
+def _annotation(factory: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if not isinstance(parameter.annotation, str):
+        return parameter.annotation
+    with contextlib.suppress(NameError):  # Names imported only for type checkers say nothing here.
+        holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
+        return typing.get_type_hints(holder, vars(sys.modules[factory.__module__]))["value"]
+    return Any
+
+
+def _kinds(annotation: Any, default: Any) -> tuple[Any, ...]:
+    if annotation in (REQUIRED, Any):
+        if isinstance(default, bool | float | str):
+            return (type(default),)
+        return (int, float, bool, str, types.NoneType)
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = typing.get_args(annotation) if is_union else (annotation,)
+    kinds = [kind for kind in (float, int, bool) if kind in members]
+    kinds += [m for m in members if typing.get_origin(m) is Literal or m in (tuple[int, ...], str)]
+    return (*kinds, types.NoneType) if kinds and types.NoneType in members else tuple(kinds)
+
+
+def _read(text: str, parameter: Parameter, what: str) -> Any:
+    if text.lower() == "none" and (types.NoneType in parameter.kinds or parameter.default is None):
+        return None
+    for kind in parameter.kinds:
+        with contextlib.suppress(ValueError):
+            if typing.get_origin(kind) is Literal:
+                options = {format_value(option): option for option in typing.get_args(kind)}
+                return options[choose(text, options, what)]
+            is_list = typing.get_origin(kind) is tuple
+            pieces = text.split(LIST_SEPARATOR) if is_list else [text]
+            if kind in (bool, str) or all(map(is_number, pieces)):
+                return _adapter(kind).validate_python(pieces if is_list else text)
+    raise UserError(f"{what} must be {' or '.join(map(_describe, parameter.kinds))}, got {text!r}")
+
+
+def _describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(map(format_value, typing.get_args(kind)))
+    if typing.get_origin(kind) is tuple:
+        return f"whole numbers joined by {LIST_SEPARATOR!r}"
+    return _DESCRIPTIONS.get(kind, "none")

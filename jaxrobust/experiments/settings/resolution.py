@@ -1,0 +1,159 @@
+"""From settings as typed to a config with every default filled in, one spelling, and an identity."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxrobust.experiments.data.datasets import DATASETS
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.failures import Impossible
+from jaxrobust.experiments.settings import catalogue, cohorts, identity
+from jaxrobust.experiments.settings.catalogue import Choice, Kind, accepts, look_up
+from jaxrobust.experiments.settings.config import RunConfig, flag
+from jaxrobust.experiments.settings.syntax import (
+    StageText,
+    choose,
+    format_rounds,
+    parse_chain,
+    parse_rounds,
+    parse_stage,
+    same_word,
+)
+from jaxrobust.federated.sampling import attackers_in_proportion
+
+NONE = "none"
+_ROOT_SIZE = 100
+_OF_THE_ROOT = {"root_batch", "server_update"}
+
+
+def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunConfig:
+    """With `attack_needs_attackers` off, no Byzantine clients means no attack rather than an error."""
+    for step in (_spell_names, _count_clients, _spell_rules, _choose_algorithm):
+        config = config.model_copy(update=step(config))
+    if config.attack != NONE and not cohorts.most_attackers(config.model_dump()):
+        if attack_needs_attackers:
+            raise Impossible("an attack needs attackers; set --byzantine to 1 or more, or use --attack none")
+        return config.model_copy(update={"attack": NONE})
+    return config
+
+
+def run_id(config: RunConfig) -> str:
+    """A hash of a resolved config. Where the data lie is no part of it, but an .npz file's bytes are."""
+    file = data_file(config)
+    return identity.run_id(config.model_dump(), identity.data_checksum(file) if file else None)
+
+
+def data_file(config: RunConfig) -> Path | None:
+    """The file that the config's data set is, unless that is a built-in one."""
+    if config.dataset in DATASETS:
+        return None
+    path = identity.data_path(config.dataset, config.data_dir)
+    if not path.is_file():
+        raise UserError(f"there is no file {config.dataset}; check the path after --dataset")
+    return path
+
+
+def wants_root(config: RunConfig) -> bool:
+    """Whether a stage requires the server's examples, or one of the rule can use them."""
+    return _root_user(config) is not None or any(
+        choice.context().keys() & _OF_THE_ROOT for choice in choices(catalogue.RULE, config.rule)
+    )
+
+
+def choices(kind: Kind, chain: str) -> list[Choice]:
+    return [] if chain == NONE else [look_up(kind, stage) for stage in parse_chain(chain)]
+
+
+def backdoor_stage(attack: str) -> StageText | None:
+    """The stage of a resolved attack that names a trigger."""
+    return next((stage for stage in parse_chain(attack) if "trigger" in stage.arguments), None)
+
+
+def _root_user(config: RunConfig) -> str | None:
+    """The name of a stage that cannot do without the server's examples."""
+    rule = choices(catalogue.RULE, config.rule)
+    others = choices(catalogue.RULE, config.state_rule) + choices(catalogue.ATTACK, config.attack)
+    others += choices(catalogue.SPARSIFIER, config.sparsify)
+    users = [one for one in rule if accepts(one.factory, "server_update")]
+    users += [one for one in rule + others if any(map(one.context().get, _OF_THE_ROOT))]
+    return users[0].name if users else None
+
+
+def _spell(kind: Kind, text: str, **defaults: Any) -> str:
+    # optax's defaults are left out, or a new parameter in optax would change every run's identity.
+    return look_up(kind, parse_stage(text), **defaults).text(with_defaults=kind is not catalogue.OPTIMIZER)
+
+
+def _spell_chain(kind: Kind, text: str, **defaults: Any) -> str:
+    return ",".join(look_up(kind, stage, **defaults).text() for stage in parse_chain(text))
+
+
+def _spell_names(config: RunConfig) -> dict[str, Any]:
+    is_file = config.dataset.lower().endswith(".npz")
+    ranges = parse_rounds(config.attack_rounds or "1-", config.rounds)
+    sparsify = (
+        NONE if same_word(config.sparsify, NONE) else _spell_chain(catalogue.SPARSIFIER, config.sparsify)
+    )
+    return {
+        "dataset": config.dataset if is_file else choose(config.dataset, DATASETS, "data set"),
+        "model": _spell(catalogue.MODEL, config.model),
+        "split": _spell(catalogue.SPLIT, config.split),
+        "attack": NONE if same_word(config.attack, NONE) else _spell_chain(catalogue.ATTACK, config.attack),
+        "attack_rounds": None if ranges == [(1, config.rounds)] else format_rounds(ranges),
+        "sparsify": sparsify,
+        "schedule": _spell(catalogue.SCHEDULE, config.schedule, rounds=config.rounds),
+        "server_optimizer": _spell(catalogue.OPTIMIZER, config.server_optimizer),
+        "client_optimizer": config.client_optimizer and _spell(catalogue.OPTIMIZER, config.client_optimizer),
+        "eval_every": min(config.eval_every or max(1, config.rounds // 10), config.rounds),
+    }
+
+
+def _count_clients(config: RunConfig) -> dict[str, Any]:
+    clients, byzantine = config.clients, config.byzantine
+    sampled = config.clients_per_round or clients
+    if byzantine >= clients:
+        raise Impossible(f"--byzantine {byzantine} leaves no honest client of {clients}; raise --clients")
+    if sampled > clients:
+        raise Impossible(f"--clients-per-round {sampled} is more than the {clients} clients; raise --clients")
+    attackers = config.byzantine_per_round
+    if attackers is None:
+        attackers = attackers_in_proportion(byzantine, sampled, clients)
+    fewest, most = max(0, sampled - (clients - byzantine)), min(byzantine, sampled - 1)
+    if isinstance(attackers, int) and not fewest <= attackers <= most:
+        raise Impossible(
+            f"a round of {sampled} out of {clients} clients, {byzantine} of them Byzantine, cannot have "
+            f"{attackers} Byzantine; set --byzantine-per-round from {fewest} to {most}, or to random"
+        )
+    counts = {"clients_per_round": sampled, "byzantine_per_round": attackers}
+    usual = cohorts.usual_attackers(config.model_dump() | counts)
+    return counts | {"tolerate": usual if config.tolerate is None else config.tolerate}
+
+
+def _spell_rules(config: RunConfig) -> dict[str, Any]:
+    rule = _spell_chain(catalogue.RULE, config.rule, f=config.tolerate)
+    state_rule = _spell_chain(catalogue.RULE, config.state_rule, f=config.tolerate)
+    spelt = config.model_copy(update={"rule": rule, "state_rule": state_rule})
+    weighing = [
+        one.context()["weights"] for one in choices(catalogue.RULE, rule) if "weights" in one.context()
+    ]
+    if config.weighted and rule != "mean" and not weighing:
+        raise Impossible(f"{rule} takes no weights that clients report; drop --weighted or use --rule mean")
+    if config.root_size == 0 and (user := _root_user(spelt)):
+        raise Impossible(f"{user} needs examples at the server; set --root-size to 1 or more")
+    root_size = _ROOT_SIZE * wants_root(spelt) if config.root_size is None else config.root_size
+    weighted = config.weighted or any(weighing)
+    return {"rule": rule, "state_rule": state_rule, "root_size": root_size, "weighted": weighted}
+
+
+def _choose_algorithm(config: RunConfig) -> dict[str, Any]:
+    is_backdoor = backdoor_stage(config.attack) is not None
+    algorithm = config.algorithm or ("fedavg" if config.local_steps > 1 or is_backdoor else "fedsgd")
+    if algorithm == "fedavg":
+        optimizer = config.client_optimizer or "sgd"
+        return {"algorithm": algorithm, "server_lr": config.server_lr or 1.0, "client_optimizer": optimizer}
+    for setting, unset in (("local_steps", 1), ("server_lr", None), ("client_optimizer", None)):
+        if getattr(config, setting) != unset:
+            raise Impossible(
+                f"{flag(setting)} has no meaning under fedsgd, where clients send one gradient and --lr is "
+                "the server's; drop it or use --algorithm fedavg"
+            )
+    return {"algorithm": algorithm}

@@ -1,0 +1,107 @@
+"""The stage syntax: `name:key=value:key=value`, with commas between stages."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jaxrobust.experiments.errors import UserError, suggest
+
+LIST_SEPARATOR = "/"
+
+
+class StageText(NamedTuple):
+    """One stage as it was typed."""
+
+    name: str
+    arguments: dict[str, str]
+
+
+def parse_chain(text: str) -> list[StageText]:
+    return [_parse(part, text) for part in text.split(",")]
+
+
+def parse_stage(text: str) -> StageText:
+    first, *others = parse_chain(text)
+    if others:
+        raise UserError(f"{text!r} chains stages where only one fits; join parameters with ':', not ','")
+    return first
+
+
+def _parse(part: str, whole: str) -> StageText:
+    name, *assignments = (piece.strip() for piece in part.split(":"))
+    if not name or "=" in name:
+        raise UserError(f"a stage of {whole!r} has no name; write name:key=value:key=value,next_name")
+    arguments: dict[str, str] = {}
+    for assignment in assignments:
+        key, _, value = (piece.strip() for piece in assignment.partition("="))
+        if not key or not value:
+            raise UserError(f"expected key=value after ':' in {whole!r}, got {assignment!r}")
+        if any(same_word(key, earlier) for earlier in arguments):
+            raise UserError(f"{key!r} is given twice in {whole!r}; keep one")
+        arguments[key] = value
+    return StageText(name, arguments)
+
+
+def format_stage(name: str, arguments: Mapping[str, Any]) -> str:
+    """The one spelling of a stage, which `parse_stage` reads back."""
+    return ":".join([name, *(f"{key}={format_value(arguments[key])}" for key in sorted(arguments))])
+
+
+def without_f(chain: str, f: int | None) -> str:
+    """A chain without the `f` that the run filled in, so that it has one name at any number of attackers."""
+    return re.sub(rf":f={f}(?=[:,]|$)", "", chain)
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return LIST_SEPARATOR.join(map(format_value, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def is_number(text: str) -> bool:
+    """pydantic alone would strip the zero of `0-4` and read -4."""
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def choose(word: str, options: Iterable[str], what: str) -> str:
+    """The option that `word` spells, whatever its case, hyphens, spaces and underscores."""
+    options = list(options)
+    if word in options:
+        return word
+    for option in options:
+        if same_word(option, word):
+            return option
+    raise UserError(f"unknown {what} {word!r}; {suggest(word, options)}")
+
+
+def same_word(one: str, other: str) -> bool:
+    return len({re.sub(r"[\s_-]", "", word).casefold() for word in (one, other)}) == 1
+
+
+def parse_rounds(text: str, last: int) -> list[tuple[int, int]]:
+    """Sorted, merged, inclusive ranges from text such as `5,10-20,90-`. Rounds count from 1."""
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:(-)\s*(\d{1,9})?\s*)?", part)
+        if match is None:
+            raise UserError(f"cannot read the rounds {text!r}; write them like 5,10-20,90-")
+        start = int(match[1])
+        end = int(match[3] or last) if match[2] else start
+        if not 1 <= start <= min(end, last):
+            raise UserError(f"the rounds {part.strip()!r} hold none of this run's rounds, 1 to {last}")
+        ranges.append((start, min(end, last)))
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if merged and start <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def format_rounds(ranges: Iterable[tuple[int, int]]) -> str:
+    return ",".join(str(start) if start == end else f"{start}-{end}" for start, end in ranges)

@@ -1,0 +1,1 @@
+"""What runs and sweeps keep on disk, and reading it back."""

@@ -1,0 +1,84 @@
+"""The code behind a run. It is no part of the run's identity, so a change in it has to be said."""
+
+import functools
+import sys
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jaxrobust
+from jaxrobust.experiments.console import say
+from jaxrobust.experiments.settings.config import RunConfig
+from jaxrobust.experiments.settings.resolution import data_file
+from jaxrobust.experiments.settings.syntax import parse_chain
+from jaxrobust.experiments.store import imports, staleness, storage
+from jaxrobust.experiments.store.staleness import Source
+
+_LIBRARIES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
+_STAGES = (
+    "model",
+    "split",
+    "attack",
+    "rule",
+    "state_rule",
+    "sparsify",
+    "schedule",
+    "client_optimizer",
+    "server_optimizer",
+)
+
+
+def versions(config: RunConfig) -> dict[str, str]:
+    """The libraries' versions, and a checksum of each of the user's files that a resolved config uses."""
+    libraries = {name: version(name) for name in _LIBRARIES}
+    own = {name: source.checksum for name, source in sources(config).items()}
+    return {"jaxrobust": jaxrobust.__version__} | libraries | own
+
+
+def sources(config: RunConfig) -> dict[str, Source]:
+    """The user's modules, those that they import, and the data file."""
+    found: dict[str, Source] = {}
+    chains = filter(None, (getattr(config, setting) for setting in _STAGES))
+    for stage in (stage for chain in chains for stage in parse_chain(chain) if "." in stage.name):
+        named, _, attribute = stage.name.rpartition(".")
+        found |= _modules(sys.modules[named], attribute)
+    if file := data_file(config):
+        name = staleness.DATA + config.dataset
+        found[name] = Source(file, staleness.checksum(name, file))
+    return found
+
+
+def edited(stored: Mapping[str, Any], config: RunConfig) -> list[str]:
+    """The user's files that have changed since the run with this stored config began."""
+    then = storage.versions_in(stored)
+    return [name for name, now in sources(config).items() if then.get(name, now.checksum) != now.checksum]
+
+
+def warn_of_edits(finished: Iterable[tuple[Path, RunConfig]]) -> None:
+    """Name the user's modules that have changed since the runs in these folders began."""
+    stale: dict[str, list[Path]] = {}
+    for folder, config in finished:
+        for name in edited(storage.read_config(folder), config):
+            stale.setdefault(name, []).append(folder)
+    for name, folders in stale.items():
+        which = str(folders[0]) + (f" and {len(folders) - 1} more" if len(folders) > 1 else "")
+        say(f"Warning: {name} has changed since the start of {which}, so those results are stale.")
+    if stale:
+        say(staleness.REMEDY)
+
+
+@functools.cache  # The process keeps running the code that it imported, whatever is edited meanwhile.
+def _modules(module: ModuleType, attribute: str) -> dict[str, Source]:
+    names = [module.__name__]
+    # An installed package may only pass on what one of its files defines.
+    defining = getattr(getattr(module, attribute), "__module__", None) or ""
+    names += [defining] if defining.partition(".")[0] == module.__name__.partition(".")[0] else []
+    files = imports.with_imports(names, skipped=staleness.LIBRARIES)
+    named = {staleness.MODULE + name: file for name, file in files.items()}
+    return {
+        name: Source(file, staleness.checksum(name, file))
+        for name, file in named.items()
+        if staleness.is_watched(name)
+    }

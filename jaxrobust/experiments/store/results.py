@@ -1,0 +1,129 @@
+"""Reads what runs and sweeps have written."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.store import staleness, storage
+from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds
+
+_MEND = "Restore the file, or repeat the command that trained the run."
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """A run as far as it has got. `metrics` has a row for each evaluation, and a damaged run has none."""
+
+    folder: Path
+    config: dict[str, Any]  # Empty if that is the file which is damaged.
+    metrics: list[dict[str, Any]]
+    damage: str | None = None
+    stale: dict[str, str] = dataclasses.field(default_factory=dict)  # What has changed, and its old checksum.
+
+    @property
+    def run_id(self) -> str:
+        return str(self.config.get("run_id", self.folder.name))
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return {
+            key: self.config[key] for key in self.config if key not in (*storage.NOT_SETTINGS, "data_dir")
+        }
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return storage.versions_in(self.config)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.metrics) and self.metrics[-1]["round"] == self.config["rounds"]
+
+    @property
+    def status(self) -> Literal["finished", "diverged", "unfinished", "damaged"]:
+        if not self.has_ended:
+            return "damaged" if self.damage else "unfinished"
+        return "finished" if math.isfinite(self.metrics[-1]["train_loss"]) else "diverged"
+
+    def weights(self) -> list[dict[str, Any]]:
+        return storage.read_numbers(self.folder / storage.WEIGHTS_FILE)
+
+    def rounds(self) -> list[RoundRecord]:
+        return read_rounds(self.folder)
+
+
+def load_results(folder: str | Path, *, history: bool = False) -> list[dict[str, Any]]:
+    """A run's or a sweep's results, as the records that `pandas.DataFrame` takes.
+
+    Each holds `run_id`, `status` (finished, diverged, unfinished, damaged or stale), the settings and the
+    metrics. There is one for each run, with its final metrics: an unfinished or damaged run has none, so that
+    it cannot slip into an average. With `history` there is one for each evaluation of each run. A stale run,
+    whose code or data file has changed since, keeps its metrics. Stale and damaged runs raise a warning.
+    """
+    records, runs = [], read_runs(folder)
+    for fault in faults(runs):
+        warnings.warn(fault, stacklevel=2)
+    for run in runs:
+        status = "stale" if run.stale and run.has_ended else run.status
+        for metrics in run.metrics if history else [run.metrics[-1] if run.has_ended else {}]:
+            records.append({"run_id": run.run_id, "status": status, **run.settings, **metrics})
+    return records
+
+
+def load_rounds(folder: str | Path) -> list[dict[str, Any]]:
+    """A record for each round of a run, or of each run of a sweep, as `pandas.DataFrame` takes them.
+
+    Each holds `run_id`, `round`, `skipped`, and lists of client ids: the `clients` that were drawn, those `absent`,
+    the `attackers` that sent a forged row and, under a rule that gives verdicts, those `rejected`. Every scalar in
+    a stage's `info` follows as `info_<name>`. A run keeps these records only if its rule rejects rows, a stage
+    reports a scalar, or its rounds differ in size or attackers. Stale and damaged runs raise a warning.
+    """
+    runs = read_runs(folder)
+    for fault in faults(runs):
+        warnings.warn(fault, stacklevel=2)
+    return [{"run_id": run.run_id, **one.flat()} for run in runs if not run.damage for one in run.rounds()]
+
+
+def faults(runs: Sequence[StoredRun]) -> list[str]:
+    """What a reader must be told of these runs: which are damaged, and why some are stale."""
+    notes = [f"Left out: {run.damage}. {_MEND}" for run in runs if run.damage]
+    if stale := [run for run in runs if run.stale]:
+        changed = " and ".join(sorted({name for run in stale for name in run.stale}))
+        notes.append(f"Stale: {len(stale)} of the runs began before {changed} changed. {staleness.REMEDY}")
+    return notes
+
+
+def read_runs(folder: str | Path) -> list[StoredRun]:
+    folder = Path(folder).expanduser()
+    # `jaxrobust run` without --out fills a folder named runs, which users then name directly.
+    paths = storage.run_folders(folder) or sorted(p.parent for p in folder.glob(f"*/{storage.CONFIG_FILE}"))
+    if not paths:
+        fault = "holds no run" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {fault}; name the --out folder of a run or a sweep")
+    runs = [read_run(path) for path in paths]
+    if all(run.damage for run in runs):
+        raise UserError(f"{'; '.join(str(run.damage) for run in runs)}. {_MEND}")
+    return with_staleness(runs)
+
+
+def read_run(folder: Path) -> StoredRun:
+    config: dict[str, Any] = {}
+    try:
+        stored = storage.read_config(folder)
+        if missing := {"rule", "attack", "seed"} - stored.keys():
+            raise storage.Damaged(
+                f"{folder / storage.CONFIG_FILE} is damaged (it lacks {', '.join(sorted(missing))})"
+            )
+        config = stored
+        return StoredRun(folder, config, storage.read_metrics(folder, config["rounds"]))
+    except storage.Damaged as damage:
+        return StoredRun(folder, config, [], str(damage))
+
+
+def with_staleness(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    changes = staleness.changed_sources([(run.folder, run.config) for run in runs])
+    return [dataclasses.replace(run, stale=stale) for run, stale in zip(runs, changes, strict=True)]

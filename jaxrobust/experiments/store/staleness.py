@@ -1,0 +1,118 @@
+"""Which stored runs were trained on code or data that has since changed. Nothing is imported to find out."""
+
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxrobust.experiments.data.datasets import DATASETS
+from jaxrobust.experiments.settings import identity
+from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store.imports import files_named
+
+MODULE, DATA = "module ", "data file "
+# These have versions of their own, and an upgrade makes no run stale.
+LIBRARIES = ("jaxrobust", "jax", "optax", "flax", "numpy")
+REMEDY = "Repeat the command that trained them with --retrain-stale, which keeps the old results."
+
+
+class Source(NamedTuple):
+    """A user's module or data file, as a command found it."""
+
+    path: Path
+    checksum: str
+
+
+def checksum(name: str, path: Path) -> str:
+    if name.startswith(DATA):
+        return identity.data_checksum(path)
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def is_watched(name: str) -> bool:
+    return name.startswith((MODULE, DATA)) and name.removeprefix(MODULE).partition(".")[0] not in LIBRARIES
+
+
+def record(folder: Path, sources: Mapping[str, Source]) -> None:
+    """Note where a run's or a sweep's sources lie, so that a report can check them from any working folder."""
+    known = _entries(folder)
+    entries = known | {
+        name: {
+            "relative": os.path.relpath(path.resolve(), folder.resolve()),
+            "absolute": str(path.resolve()),
+            "checksum": digest,
+        }
+        for name, (path, digest) in sources.items()
+    }
+    if entries != known:
+        stored = {"format_version": storage.FORMAT_VERSION, "sources": entries}
+        storage.write_atomically(folder / storage.SOURCES_FILE, json.dumps(stored, indent=2) + "\n")
+
+
+def recorded(run_folder: Path) -> dict[str, Source]:
+    """The sources of a run, or of its sweep. Those that moved along with the folder are preferred."""
+    home, sources = _home(run_folder), {}
+    for name, entry in _entries(home).items():
+        beside = (home / entry["relative"]).resolve()
+        sources[name] = Source(beside if beside.is_file() else Path(entry["absolute"]), entry["checksum"])
+    return sources
+
+
+def changed_sources(runs: Sequence[tuple[Path, Mapping[str, Any]]]) -> list[dict[str, str]]:
+    """For each run's folder and config, the sources that have changed, with the checksums that they had."""
+    present = functools.cache(_present)
+    changed, kept = [], []
+    for folder, config in runs:
+        had = {name: value for name, value in storage.versions_in(config).items() if is_watched(name)}
+        home, dataset = _home(folder), config.get("dataset")
+        name = f"{DATA}{dataset}"
+        if dataset not in (None, *DATASETS) and name not in had:
+            # Release 0.1.0 kept the data's checksum only within the id.
+            options = present(home, name, config.get("data_dir"))
+            matches = [one for one in options if identity.run_id(config, one) == config["run_id"]]
+            had |= {name: matches[0] if matches else "unknown"} if options else {}
+        now = {name: present(home, name, config.get("data_dir")) for name in had}
+        changed.append({name: had[name] for name in had if now[name] and had[name] not in now[name]})
+        kept.append({name: had[name] for name in had.keys() - changed[-1]})
+    # Runs that disagree cannot all be current, even if the file is out of reach: the last to begin is.
+    latest: dict[str, str] = {}
+    for index in sorted(
+        range(len(runs)), key=lambda i: (runs[i][0] / storage.CONFIG_FILE).stat().st_mtime_ns
+    ):
+        latest |= kept[index]
+    return [
+        gone | {name: value for name, value in rest.items() if value != latest[name]}
+        for gone, rest in zip(changed, kept, strict=True)
+    ]
+
+
+def _present(home: Path, name: str, data_dir: str | None) -> set[str]:
+    """The checksums that a source can be taken to have now; none if there is no telling."""
+    if source := recorded(home).get(name):
+        return {checksum(name, source.path) if source.path.is_file() else source.checksum}
+    if name.startswith(DATA):
+        files = [identity.data_path(name.removeprefix(DATA), data_dir)]
+    else:
+        files = list(files_named(name.removeprefix(MODULE), [Path.cwd(), home, *home.parents, *sys.path]))
+    return {checksum(name, file) for file in files if file.is_file()}
+
+
+def _home(folder: Path) -> Path:
+    """The folder whose record speaks for a run: its own, or its sweep's."""
+    folder = folder.resolve()
+    is_a_sweeps = folder.parent.name == storage.RUNS_FOLDER and (folder / storage.CONFIG_FILE).exists()
+    return folder.parent.parent if is_a_sweeps and not (folder / storage.SOURCES_FILE).exists() else folder
+
+
+def _entries(folder: Path) -> dict[str, dict[str, str]]:
+    """A record only says where to look, so without a sound one the usual places are searched."""
+    try:
+        stored = json.loads((folder / storage.SOURCES_FILE).read_text(encoding="utf-8"))
+        keys = ("relative", "absolute", "checksum")
+        return {name: {key: str(entry[key]) for key in keys} for name, entry in stored["sources"].items()}
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
