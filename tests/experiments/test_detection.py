@@ -1,7 +1,9 @@
 """Detection figures, the record that they come from, and their tables and plots."""
 
 import math
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,9 @@ from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.results import load_results, load_rounds, read_run
 from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds, write_rounds
 from jaxrobust.experiments.store.tally import Tally
-from tests.experiments.command_line import cli_fixture, column, table  # noqa: F401
+from tests.experiments.command_line import ROOT, cli_fixture, column, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
-from tests.experiments.test_report import figures_of, tables_of
+from tests.experiments.test_report import figures_of, printed, tables_of
 
 FIGURES = ("detection_precision", "detection_recall", "detection_fpr")
 RECORDS = [
@@ -78,6 +80,7 @@ def test_the_report_has_the_figures_and_shows_who_was_rejected(tmp_path):
         ["krum", "none", "0.0 (1 seed)", "n/a", "30.0 (1 seed)"],
         ["krum", "ipm", "30.0 ± 14.1", "90.0 ± 0.0", "10.0 ± 0.0"],
     ]
+    assert re.search(r"attack +false positive rate\n.*\nkrum +none +30.0", printed(tmp_path, width=50))
     plots = figures_of(tmp_path)["rejected"].axes
     assert [plot.get_title() for plot in plots] == ["krum under none, seed 0", "krum under ipm, seed 0"]
     centres = {
@@ -111,3 +114,23 @@ def test_a_run_cut_under_format_1_resumes_and_claims_no_figures(cli):
     assert "| multi_krum | ipm | n/a | n/a | n/a |" in Path("old/report/tables.md").read_text("utf-8")
     assert pd.read_csv("old/report/summary.csv").detection_recall_mean.isna().all()
     assert "not recorded" in [text.get_text() for text in figures_of("old")["rejected"].legends[0].texts]
+
+
+@pytest.mark.slow
+def test_the_manuals_defence_gives_the_manuals_figures(cli, monkeypatch):
+    page = (ROOT / "docs/detection.md").read_text("utf-8")
+    for language, file in (("python", "reputation.py"), ("toml", "detection.toml")):
+        [block] = re.findall(rf"^```{language}\n(# {file}\n.*?)^```", page, re.MULTILINE | re.DOTALL)
+        Path(file).write_text(block)
+    monkeypatch.delitem(sys.modules, "reputation", raising=False)
+    cli(re.search(r"^jaxrobust (sweep .*)", page, re.MULTILINE)[1])
+
+    results = pd.read_csv("runs/detection/results.csv")
+    names = [results[stage].str.partition(":")[0] for stage in ("rule", "attack")]
+    measured = 100 * results.groupby(names)[["test_accuracy", *FIGURES]].mean()
+    rows = re.findall(r"^\| `(\S+)` \| `(\S+)` \|(.*±.*)", page, re.MULTILINE)
+    assert sorted((rule, attack) for rule, attack, _ in rows) == sorted(measured.index)
+    for rule, attack, cells in rows:
+        stated = list(map(float, re.findall(r"([\d.]+) ±", cells)))
+        np.testing.assert_allclose(measured.loc[rule, attack], stated, atol=1.5)
+    assert pd.DataFrame(load_rounds("runs/detection")).info_root_loss.count() == 6 * 200

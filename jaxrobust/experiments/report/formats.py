@@ -41,12 +41,13 @@ class Terminal:
     table: Table
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        rules, *columns = zip(self.table.header, *self.table.rows, strict=True)
-        blocks = [[rules]]
-        for column in columns:
+        columns = list(zip(self.table.header, *self.table.rows, strict=True))
+        labels = columns[: self.table.labels]
+        blocks = [[*labels]]
+        for column in columns[len(labels) :]:
             width = sum(max(map(cell_len, one)) + _GAP for one in [*blocks[-1], column]) - _GAP
-            if width > options.max_width and len(blocks[-1]) > 1:
-                blocks.append([rules])
+            if width > options.max_width and len(blocks[-1]) > len(labels):
+                blocks.append([*labels])
             blocks[-1].append(column)
         yield Text(self.table.title, style="bold")
         for block in blocks:

@@ -28,6 +28,7 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     notes: Sequence[str] = ()
+    labels: int = 1  # The first columns, which name a row.
 
 
 def main_tables(layout: Arrangement) -> Iterator[Table]:
@@ -107,7 +108,7 @@ def _detection(panel: Panel, notes: Sequence[str]) -> Table:
     if any(MISSING in row[2:] for row in rows):
         said.append(f"{MISSING}: a run had no attacker or no rejection, or lacks the record of some rounds.")
     header = ["rule", "attack", *DETECTION.values()]
-    return Table(titled("Detection (%)", panel.settings), header, rows, [*said, *notes])
+    return Table(titled("Detection (%)", panel.settings), header, rows, [*said, *notes], labels=2)
 
 
 def _best_round(panel: Panel, notes: Sequence[str]) -> Table:

@@ -26,7 +26,8 @@ def measure(
     with np.errstate(invalid="ignore"):  # A run that diverges is a result.
         byzantine_weights = np.where(is_byzantine, log.weights, 0).sum(axis=1, dtype=float)
         loss = float(log.loss.mean(dtype=float))
-    counts_skips = is_irregular or log.skipped is not None
+    # The weighted mean would skip a round without examples, and only dropouts can leave one so.
+    counts_skips = is_irregular or (log.skipped is not None and settings["rule"] != "mean")
     has_news = counts_skips or log.rejected is not None or bool(log.info)
     journal.add_rounds(log.weights, byzantine_weights, _records(log, skipped, done) if has_news else [])
     tally, aggregated = journal.tally, byzantine_weights[~skipped]
