@@ -136,6 +136,8 @@ def test_every_setting_is_a_flag_and_in_the_manual(cli):
     assert [name for name in SETTINGS if flag(name) not in out or f"| `{flag(name)}` |" not in manual] == []
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_the_demo_shows_the_mean_collapse_and_a_robust_rule_hold(cli):
     out = cli(f"sweep '{ROOT}/examples/demo.toml' --out demo").out
     mean, attacked_mean, robust, attacked_robust = column("demo/results.csv", "test_accuracy")

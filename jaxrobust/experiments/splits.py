@@ -1,8 +1,14 @@
 """Ways to deal the training examples to clients."""
 
 # A stored config may name a split by its path in this module.
-from jaxrobust.experiments.data.splits import (
+from jaxrobust.experiments.data.splits import (  # noqa: F401
     SPLITS,
+    by_client,
+    dirichlet,
+    fang,
+    gamma_similarity,
+    iid,
+    sorted_by_label,
 )
 
 __all__ = ["SPLITS"]

@@ -76,6 +76,7 @@ def test_a_cross_device_run_counts_what_happened_in_its_rounds(cli, caplog, monk
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_multi_krum_finds_the_attackers_among_clients_who_come_and_go(cli):
     cli(
         "run --clients 200 --clients-per-round 20 --byzantine 20 --byzantine-per-round random --dropout 0.1 "
@@ -169,3 +170,16 @@ def test_the_default_tolerance_keeps_the_heatmap_whole(tmp_path):
         settings = DRAWN | {"byzantine": byzantine, "tolerate": tolerate, "rule": f"krum:f={tolerate}"}
         write_run(tmp_path, byzantine / 20, **settings).joinpath("weights.csv").unlink()
     assert [text.get_text() for text in figures_of(tmp_path)["heatmap"].axes[0].texts] == ["30.0", "60.0"]
+
+
+@pytest.mark.slow
+def test_vmapped_runs_keep_their_own_records(cli):
+    Path("grid.toml").write_text("[grid]\nseed = [1, 0]")
+    cli(RUN.replace("run", "sweep grid.toml --width 2 --out sweep", 1))
+    cli(f"{RUN} --out alone")
+    alone = load_rounds("alone")
+    assert [row for row in load_rounds("sweep") if row["run_id"] == alone[0]["run_id"]] == alone
+    other, same = table("sweep/results.csv")
+    for name in ("skipped_rounds", "bytes_sent", "detection_precision", "detection_recall", "detection_fpr"):
+        assert same[name] == table("alone/metrics.csv")[-1][name]
+    assert (other["dropout"], other["bytes_sent"] == same["bytes_sent"]) == ("0.25", False)

@@ -117,6 +117,7 @@ def test_a_run_cut_under_format_1_resumes_and_claims_no_figures(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_manuals_defence_gives_the_manuals_figures(cli, monkeypatch):
     page = (ROOT / "docs/detection.md").read_text("utf-8")
     for language, file in (("python", "reputation.py"), ("toml", "detection.toml")):

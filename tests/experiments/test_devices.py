@@ -58,6 +58,8 @@ def test_running_out_of_memory_gives_one_message_with_the_settings_to_lower(cli,
         assert "Buffers" not in said
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_robust_rule_trains_under_attack_with_this_form_of_the_kernels(cli):
     cli(
         "run --clients 25 --byzantine 5 --attack ipm:epsilon=10 --rule nnm,trimmed_mean --rounds 100 --out mlp"

@@ -15,12 +15,23 @@ from tests.experiments.command_line import SMALL, cli_fixture, column, contents,
 RUN = f"run {SMALL} --rounds 8 --eval-every 2"
 
 
+@pytest.fixture(scope="module")
+def left_alone():
+    """The tables of the run that nothing disturbs, once the first test has trained it."""
+    return {}
+
+
 @pytest.fixture
-def same_as_left_alone(cli, monkeypatch):
+def same_as_left_alone(cli, monkeypatch, left_alone):
     monkeypatch.setattr(training, "_WORK_PER_SAVE", 0)  # A checkpoint at every evaluation.
-    cli(f"{RUN} --out alone")
-    files = ("metrics.csv", "weights.csv")
-    return lambda folder: all(table(Path(folder, name)) == table(Path("alone", name)) for name in files)
+
+    def tables(folder):
+        return {name: table(Path(folder, name)) for name in ("metrics.csv", "weights.csv")}
+
+    if not left_alone:
+        cli(f"{RUN} --out alone")
+        left_alone.update(tables("alone"))
+    return lambda folder: tables(folder) == left_alone
 
 
 def fail_at_write(patch, number, error):
@@ -85,6 +96,7 @@ sys.addaudithook(kill)
 """
 
 
+@pytest.mark.slow
 def test_sigkill_inside_orbax_loses_nothing(cli, same_as_left_alone):
     process = start(f"{RUN} --out killed", before=KILL_IN_SECOND_CHECKPOINT)
     output, _ = process.communicate()
@@ -95,6 +107,7 @@ def test_sigkill_inside_orbax_loses_nothing(cli, same_as_left_alone):
     assert [path.name for path in Path("killed/checkpoints").iterdir()] == ["8"]
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_inside_orbax_gets_one_message(cli, same_as_left_alone):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
     process = start(f"{RUN} --out full", before=limit)
@@ -105,6 +118,7 @@ def test_a_write_that_fails_inside_orbax_gets_one_message(cli, same_as_left_alon
     assert same_as_left_alone("full")
 
 
+@pytest.mark.slow
 def test_a_batch_stopped_between_its_runs_checkpoints_resumes_to_the_same_results(cli, monkeypatch):
     monkeypatch.setattr(training, "_WORK_PER_SAVE", 0)
     Path("grid.toml").write_text("[grid]\nseed = [0, 1, 2]")

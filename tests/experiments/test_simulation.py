@@ -151,12 +151,14 @@ def test_backdoors_are_scored_on_test_examples_outside_the_target_class():
     assert abs(len(members) - len(sevens[0]) / 4) <= 1
 
 
+@pytest.mark.slow
 def test_a_backdoor_gets_through_the_mean(cli):
     cli("run --clients 5 --byzantine 1 --attack model_replacement --local-steps 5 --rounds 60 --out run")
     last = table("run/metrics.csv")[-1]
     assert min(float(last["backdoor_accuracy"]), float(last["test_accuracy"])) > 0.8
 
 
+@pytest.mark.slow
 def test_sampled_sparse_clients_learn_and_honest_byzantine_ones_keep_their_share(cli):
     sampling = "--clients 100 --byzantine 20 --clients-per-round 10"
     cli(
