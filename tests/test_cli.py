@@ -98,6 +98,7 @@ def test_another_run_and_foreign_files_are_never_overwritten(cli):
     assert contents(".") == before
 
 
+@pytest.mark.slow
 def test_divergence_is_a_result_and_no_backdoor(cli):
     out = cli("run --clients 3 --byzantine 1 --attack pixel_backdoor --lr 1e30 --rounds 4 --out run").out
     last = table("run/metrics.csv")[-1]

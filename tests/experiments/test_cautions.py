@@ -98,6 +98,7 @@ def test_bytes_are_what_a_compressor_declares():
     assert simulate(sparsify="own.counted,error_feedback").bytes_per_client == 82
 
 
+@pytest.mark.slow
 def test_a_run_announces_its_cautions_and_omits_the_figures(cli):
     flags = "--model logistic --clients 200 --clients-per-round 20 --byzantine 2 --rounds 2"
     flags += " --attack own.OtherCorner --sparsify own.sign --rule cge:f=0"

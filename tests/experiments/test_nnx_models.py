@@ -44,6 +44,7 @@ def _own_module(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "nets", raising=False)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_learns_and_its_checkpoint_holds_its_state(cli):
     run = "run --clients 3 --model nets.Net --lr 0.3 --eval-every 15"
     cli(f"{run} --rounds 30 --out whole")

@@ -118,6 +118,7 @@ def test_imports_are_followed_into_functions_and_packages_but_not_into_libraries
     assert imports.with_imports(["pack.a"], skipped=()).keys() == {"pack", "pack.a", "pack.b", "lazy"}
 
 
+@pytest.mark.slow
 def test_runs_on_an_edited_data_file_are_stale(cli):
     def write_data(shift):
         x, y = np.arange(40.0).reshape(20, 2), (np.arange(20) + shift) % 2

@@ -29,6 +29,7 @@ def test_what_a_stored_run_filled_in_follows_the_flags(tmp_path, typed, flags):
     assert resolve(make_config(settings | flags)) == resolve(make_config(typed | flags))
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_to_the_longer_runs_result(cli):
     cli(f"run {SMALL} --rounds 12 --eval-every 4 --out long")
     cli(f"run {SMALL} --rounds 5 --out run")

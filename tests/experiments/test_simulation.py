@@ -192,6 +192,7 @@ class Normed(nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_users_own_stages_and_models_are_found_beside_the_config(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     Path("project").mkdir()

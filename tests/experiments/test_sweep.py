@@ -18,6 +18,7 @@ def write_grid(**axes):
     Path("grid.toml").write_text("[grid]\n" + "".join(f"{key} = {values}\n" for key, values in axes.items()))
 
 
+@pytest.mark.slow
 def test_vmapped_cells_share_a_compilation_and_equal_the_runs_done_alone(cli, caplog):
     write_grid(seed=[0, 1], lr=[0.1, 0.5], attack=["ipm:epsilon=1", "ipm:epsilon=3"])
     flags = SMALL.replace("--attack ipm", "") + " --rounds 7 --eval-every 3"
