@@ -121,6 +121,8 @@ def test_a_plain_function_must_name_the_mask():
     x, mask = np.array([1.0, np.nan, 3.0]), np.array([True, False, True])
     assert jr.chain(lambda rows, present: jnp.mean(rows, where=present))(x, present=mask) == 2
     assert jr.chain(lambda rows, present: jnp.mean(rows, where=present))(x[mask]) == 2
+    by_id = jr.chain(lambda rows, present, client_ids: jnp.sum(rows * client_ids, where=present))
+    assert by_id(x, present=mask, client_ids=[4, 5, 6]) == 22
     with pytest.raises(TypeError, match="cannot tell which rows are absent"):
         jr.chain(lambda rows: rows.mean())(x, present=mask)
 

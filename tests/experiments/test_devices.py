@@ -60,6 +60,7 @@ def test_running_out_of_memory_gives_one_message_with_the_settings_to_lower(cli,
 
 @pytest.mark.slow
 @pytest.mark.optimised
+@pytest.mark.both_kernels
 def test_a_robust_rule_trains_under_attack_with_this_form_of_the_kernels(cli):
     cli(
         "run --clients 25 --byzantine 5 --attack ipm:epsilon=10 --rule nnm,trimmed_mean --rounds 100 --out mlp"

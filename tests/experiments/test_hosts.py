@@ -40,6 +40,7 @@ def test_cpu_hosts_are_refused_on_a_jax_that_can_deadlock(cli):
 
 
 @pytest.mark.skipif((0, 12) <= jax.__version_info__ < (0, 12, 2), reason="CPU hosts are refused on this jax")
+@pytest.mark.slow
 def test_two_hosts_with_one_writer_resume_a_run_and_share_a_sweep(cli):
     Path("grid.toml").write_text("[grid]\nseed = [0, 1, 2]")
     cli(f"{RUN} --out alone/run")

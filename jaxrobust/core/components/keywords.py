@@ -117,11 +117,11 @@ def on_present_rows(stack: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, di
         raise ValueError(
             "no row is present; pass a mask with at least one True, or trace it to skip the step"
         )
-    rest = {
-        name: value for name, value in keywords.items() if name not in ("present", "client_ids", "rule_state")
-    }
-    if (weights := rest.pop("weights", None)) is not None:
-        forged = np.ones(max(0, len(weights) - len(mask)), bool)  # an attack's weights cover these too
-        rest["weights"] = (weights if is_traced(weights) else np.asarray(weights))[np.append(mask, forged)]
+    rest = {name: value for name, value in keywords.items() if name not in ("present", "rule_state")}
+    for name in rest.keys() & {"weights", "client_ids"}:
+        values = as_array(rest[name])
+        forged = np.ones(max(0, len(values) - len(mask)), bool)  # an attack's keywords cover its own rows too
+        if values.shape == (len(mask) + len(forged),):  # the step itself refuses any other shape
+            rest[name] = values[np.append(mask, forged)]
     count = int(mask.sum())
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), stack), rest

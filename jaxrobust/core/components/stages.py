@@ -12,7 +12,6 @@ from jax import Array
 from jaxrobust.core.components.callables import (
     names_parameter,
     plain_callable,
-    requires_parameter,
 )
 from jaxrobust.core.components.component import Component, compiled, declared
 from jaxrobust.core.components.context import IN_ORDER, Context, named_by
@@ -192,10 +191,6 @@ def call_on_rows(function: Callable[..., Any], rows: Rows, context: Context) -> 
         raise TypeError(
             f"{getattr(getattr(function, 'func', function), '__name__', function)} cannot tell which rows are "
             "absent; give it a keyword `present`, a mask of the rows that count, or write it as a component"
-        )
-    if rows.present is None and requires_parameter(function, "present"):
-        context = dataclasses.replace(
-            context, keywords=context.keywords | {"present": jnp.ones(len(rows), bool)}
         )
     return context.call(function, to_stack(rows.absent_as_zero()))
 
