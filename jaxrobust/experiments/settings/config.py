@@ -33,7 +33,7 @@ def _count_or_random(value: Any) -> Any:
     return _one_number(value)
 
 
-def _join_rounds(value: Any) -> Any:
+def _joined(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
@@ -43,8 +43,10 @@ _Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_one_number)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_one_number)]
 _Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_one_number)]
 _Attackers = Annotated[_Count | Literal["random"], BeforeValidator(_count_or_random)]
-_Rounds = Annotated[str, BeforeValidator(_join_rounds)]
-_Algorithm = Literal["fedsgd", "fedavg"]
+_Rounds = Annotated[str, BeforeValidator(_joined)]
+_Decay = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_one_number)]
+_Columns = Annotated[str, BeforeValidator(_joined)]
+_Tokens = Literal["characters", "words"]
 _Knowledge = Literal["full", "own"]
 _AttackerData = Literal["own", "shared"]
 
@@ -58,10 +60,29 @@ class RunConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, str_min_length=1)
 
-    dataset: str = _setting("digits", "digits, mnist, fashion-mnist, cifar10 or an .npz file.")
+    dataset: str = _setting("digits", "A name such as mnist or cifar100, or a file or folder of your own.")
     data_dir: str | None = _setting(None, "The data set's folder. By default it is downloaded to a cache.")
     validation_fraction: _Share = _setting(0.1, "The share of the training data held out; may be 0.")
-    model: str = _setting("mlp", "logistic, mlp, cnn, resnet or my_module.my_model.")
+    test_data: str | None = _setting(None, "The test file beside a CSV, LIBSVM, text or token file.")
+    test_fraction: _Share = _setting(0.2, "The share kept for testing, of data that have no test part.")
+    target: _Columns | None = _setting(None, "The column of a CSV file to predict.")
+    client_column: _Columns | None = _setting(None, "The column of a CSV file that names each row's client.")
+    drop_columns: _Columns | None = _setting(None, "Columns of a CSV file to leave out, such as id,name.")
+    categorical_columns: _Columns | None = _setting(None, "Columns whose numbers are codes, not quantities.")
+    num_features: _Positive | None = _setting(None, "A LIBSVM file's width. By default its highest index.")
+    image_size: _Positive | None = _setting(None, "The side to which a folder's images are resized.")
+    tokens: Annotated[_Tokens, _one_of(_Tokens)] = _setting("characters", "Cut text into characters or words.")
+    sequence_length: _Positive = _setting(64, "Tokens in one example of a text or a stream of tokens.")
+    vocabulary_size: _Positive = _setting(50_000, "The most tokens to keep of a text; the rest are unknown.")
+
+    task: str | None = _setting(
+        None, "classification, regression, next-token or my_module.MyTask. By default, as the data say."
+    )
+    loss: str | None = _setting(None, "my_module.my_loss, in place of the task's loss.")
+    metric: str | None = _setting(None, "my_module.my_metric, which sweeps and reports then follow.")
+    model: str = _setting("mlp", "A name such as mlp, cnn, resnet18 or lstm, or my_module.my_model.")
+    init_from: str | None = _setting(None, "Start from a run's folder, or from a .safetensors or .npz file.")
+    pretrain_rounds: _Count = _setting(0, "Start from a clean run of so many rounds, which a sweep shares.")
     split: str = _setting("iid", "How the data are dealt to clients, such as dirichlet:alpha=0.5.")
 
     clients: _Positive = _setting(20, "All clients, the Byzantine ones included.")
@@ -98,15 +119,19 @@ class RunConfig(BaseModel):
     )
     sparsify: str = _setting("none", "What clients send, such as top_k:fraction=0.1,error_feedback.")
 
-    algorithm: Annotated[_Algorithm, _one_of(_Algorithm)] | None = _setting(
-        None, "fedsgd or fedavg. By default fedavg with several local steps or a backdoor."
+    algorithm: str | None = _setting(
+        None, "fedsgd, fedavg, fedprox:mu=0.01 or scaffold. By default fedavg with local work or a backdoor."
     )
     rounds: _Positive = _setting(200, "Rounds of training.")
     local_steps: _Positive = _setting(1, "Steps that a client takes in a round.")
+    local_epochs: _Positive | None = _setting(None, "Passes over its own data, in place of --local-steps.")
+    augment: str = _setting("none", "How training batches are varied, such as crop_flip.")
     batch_size: _Positive = _setting(32, "Examples in a client's step.")
     lr: _Rate = _setting(0.1, "The server's learning rate under fedsgd, the clients' under fedavg.")
     server_lr: _Rate | None = _setting(None, "The server's learning rate under fedavg. By default 1.")
     schedule: str = _setting("constant", "How --lr changes over the rounds, such as cosine:warmup=10.")
+    weight_decay: _Decay = _setting(0.0, "This times the parameters is added where --lr acts.")
+    clip_gradient: _Rate | None = _setting(None, "The largest norm of the gradient of a local step.")
     momentum: _Share = _setting(0.0, "The clients' momentum over rounds.")
     client_optimizer: str | None = _setting(None, "The clients' optimiser under fedavg. By default sgd.")
     server_optimizer: str = _setting("sgd", "An optax optimiser, such as sgd:momentum=0.9 or adam.")
