@@ -25,7 +25,7 @@ SOURCES_FILE = "sources.json"
 RUNS_FOLDER = "runs"
 PARTIAL_SUFFIX = ".partial"
 
-NOT_SETTINGS = ("format_version", "run_id", "versions")
+NOT_SETTINGS = ("format_version", "run_id", "versions", "score")
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
