@@ -1,4 +1,4 @@
-"""The built-in classifiers: linen modules that are called as `model(x, train)`.
+"""The small classifiers, and every built-in model by name: linen modules that are called as `model(x, train)`.
 
 Dropout draws from the "dropout" stream, and collections other than "params" are model state.
 `client_chunk` is how many clients' gradients a CPU does best to compute at once.
@@ -12,7 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxrobust.core import kernels
-from jaxrobust.experiments.models.layers import Conv, max_pool
+from jaxrobust.experiments.models.checks import check_images
+from jaxrobust.experiments.models.layers import Conv, flatten, max_pool
+from jaxrobust.experiments.models.lstm import LSTM
+from jaxrobust.experiments.models.resnet18 import ResNet18
+from jaxrobust.experiments.models.transformer import Transformer
+from jaxrobust.experiments.models.vgg import VGG9, VGG11, VGG16
 
 
 def client_chunk(module: Any, *, fedavg: bool) -> int | None:
@@ -30,7 +35,7 @@ class Logistic(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        return nn.Dense(self.classes)(_flat(x))
+        return nn.Dense(self.classes)(flatten(x))
 
 
 class MLP(nn.Module):
@@ -41,7 +46,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        x = nn.relu(nn.Dense(100)(_flat(x)))
+        x = nn.relu(nn.Dense(100)(flatten(x)))
         return nn.Dense(self.classes)(x)
 
 
@@ -53,12 +58,12 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        _check_images("cnn", x, smallest=4)
+        check_images("cnn", x, smallest=4)
         padding = 2 if min(x.shape[1:3]) < 16 else 0  # or nothing would be left of a small image
         for features in (20, 50):
             # ReLU commutes with the maximum, and after it has a quarter of the values to handle.
             x = nn.relu(max_pool(Conv(features, 5, padding=padding)(x)))
-        x = nn.relu(nn.Dense(500)(_flat(x)))
+        x = nn.relu(nn.Dense(500)(flatten(x)))
         return nn.Dense(self.classes)(x)
 
 
@@ -70,10 +75,10 @@ class BucketingCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
-        _check_images("bucketing_cnn", x, smallest=6)
+        check_images("bucketing_cnn", x, smallest=6)
         x = nn.relu(Conv(32, 3, **_torch_init(9 * x.shape[-1]))(x))
         x = max_pool(Conv(64, 3, **_torch_init(9 * 32))(x))
-        x = _flat(nn.Dropout(0.25, broadcast_dims=(1, 2), deterministic=not train)(x))
+        x = flatten(nn.Dropout(0.25, broadcast_dims=(1, 2), deterministic=not train)(x))
         x = nn.relu(nn.Dense(128, **_torch_init(x.shape[-1]))(x))
         x = nn.Dropout(0.5, deterministic=not train)(x)
         return nn.Dense(self.classes, **_torch_init(128))(x)
@@ -91,12 +96,26 @@ class ResNet(nn.Module):
             x = Conv(features, size, stride, padding=size // 2, use_bias=False)(x)
             return jnp.asarray(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
 
-        _check_images("resnet", x, smallest=1)
+        check_images("resnet", x, smallest=1)
         x = nn.relu(conv_norm(x, 16, 3))
         for features, stride in ((16, 1), (32, 2), (64, 2)):
             residual = conv_norm(nn.relu(conv_norm(x, features, 3, stride)), features, 3)
             x = nn.relu(residual + (x if stride == 1 else conv_norm(x, features, 1, stride)))
         return nn.Dense(self.classes)(x.mean((1, 2)))
+
+
+class FemnistCNN(nn.Module):
+    """LEAF's network for FEMNIST: conv 32, pool, conv 64 (both 5x5 and padded), pool, dense 2048."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        check_images("femnist_cnn", x, smallest=4)
+        for features in (32, 64):
+            x = nn.relu(max_pool(Conv(features, 5, padding=2)(x)))
+        x = nn.relu(nn.Dense(2048)(flatten(x)))
+        return nn.Dense(self.classes)(x)
 
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
@@ -105,19 +124,14 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "cnn": CNN,
     "resnet": ResNet,
     "bucketing_cnn": BucketingCNN,
+    "femnist_cnn": FemnistCNN,
+    "resnet18": ResNet18,
+    "vgg9": VGG9,
+    "vgg11": VGG11,
+    "vgg16": VGG16,
+    "lstm": LSTM,
+    "transformer": Transformer,
 }
-
-
-def _flat(x: jax.Array) -> jax.Array:
-    return jax.lax.collapse(x, 1)
-
-
-def _check_images(model: str, x: jax.Array, *, smallest: int) -> None:
-    if x.ndim != 4 or min(x.shape[1:3]) < smallest:
-        raise ValueError(
-            f"{model} needs images (height, width, channels) of at least {smallest}x{smallest}, "
-            f"got examples of shape {x.shape[1:]}; use mlp or logistic"
-        )
 
 
 def _torch_init(fan_in: int) -> dict[str, Any]:

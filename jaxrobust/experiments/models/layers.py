@@ -53,3 +53,7 @@ def max_pool(x: jax.Array) -> jax.Array:
     batch, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
     return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+
+
+def flatten(x: jax.Array) -> jax.Array:
+    return lax.collapse(x, 1)

@@ -1,0 +1,91 @@
+"""An LSTM over token ids, with logits at every position."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrobust.experiments.models.checks import check_dropout, check_sizes, check_tokens
+
+
+class LSTM(nn.Module):
+    """An embedding, LSTM layers and a dense layer; by default LEAF's next-character model.
+
+    Dropout comes before, between and after the LSTM layers. With `tied`, the dense layer's weights are the
+    embedding. Every sequence starts from a state of zero.
+    """
+
+    classes: int
+    tokens: int | None = None
+    embedding: int = 8
+    hidden: int = 256
+    layers: int = 2
+    dropout: float = 0.0
+    tied: bool = False
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        tokens = check_tokens("lstm", x, self.tokens)
+        check_sizes("lstm", embedding=self.embedding, hidden=self.hidden, layers=self.layers)
+        check_dropout("lstm", self.dropout)
+        if self.tied:
+            self._check_tying()
+        dropout = nn.Dropout(self.dropout, deterministic=not train)
+        embed = nn.Embed(
+            tokens,
+            self.embedding,
+            embedding_init=_within_a_tenth if self.tied else nn.initializers.normal(1.0),
+        )
+        x = dropout(embed(x.T))  # Time first, as a scan takes it.
+        for layer in range(self.layers):
+            x = dropout(_Layer(self.hidden, name=f"LSTM_{layer}")(x))
+        x = x.swapaxes(0, 1)
+        if not self.tied:
+            return nn.Dense(self.classes)(x)
+        return embed.attend(x) + self.param("bias", nn.initializers.zeros, (self.classes,))[None, None]
+
+    def _check_tying(self) -> None:
+        if self.embedding != self.hidden:
+            raise ValueError(
+                f"a tied lstm needs embedding equal to hidden, got {self.embedding} and {self.hidden}; "
+                f"write lstm:tied=true:embedding={self.hidden}:hidden={self.hidden}"
+            )
+        if self.tokens != self.classes:
+            raise ValueError(
+                f"a tied lstm predicts its own {self.tokens} tokens, but the task has {self.classes} outputs; "
+                "leave out tied, or predict the next token"
+            )
+
+
+class _Layer(nn.Module):
+    """Maps (time, batch, features) to (time, batch, hidden). The gates are in torch's order."""
+
+    hidden: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # One product for all the steps, which leaves the loop only what depends on the step before.
+        inputs = nn.Dense(4 * self.hidden, bias_init=_open_forget_gate, name="input")(x)
+        recurrent = self.param(
+            "recurrent_kernel", nn.initializers.glorot_uniform(), (self.hidden, 4 * self.hidden)
+        )
+
+        def step(
+            carry: tuple[jax.Array, jax.Array], from_input: jax.Array
+        ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+            cell, hidden = carry
+            admit, keep, candidate, emit = jnp.split(from_input + hidden @ recurrent, 4, axis=-1)
+            cell = nn.sigmoid(keep) * cell + nn.sigmoid(admit) * jnp.tanh(candidate)
+            hidden = nn.sigmoid(emit) * jnp.tanh(cell)
+            return (cell, hidden), hidden
+
+        start = jnp.zeros_like(inputs[0, :, : self.hidden])
+        return lax.scan(step, (start, start), inputs)[1]
+
+
+def _open_forget_gate(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    return jnp.repeat(jnp.array([0, 1, 0, 0], dtype), shape[0] // 4)
+
+
+def _within_a_tenth(key: jax.Array, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+    return jax.random.uniform(key, shape, dtype, -0.1, 0.1)
