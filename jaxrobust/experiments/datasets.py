@@ -1,5 +1,6 @@
 """Data sets, checked, normalised and divided into training, validation and test examples."""
 
 from jaxrobust.experiments.data.datasets import DATASETS, Dataset, Examples, load_dataset
+from jaxrobust.experiments.data.encoding import Encoding
 
-__all__ = ["DATASETS", "Dataset", "Examples", "load_dataset"]
+__all__ = ["DATASETS", "Dataset", "Encoding", "Examples", "load_dataset"]

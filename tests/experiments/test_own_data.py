@@ -246,7 +246,7 @@ def test_many_classes_load_and_only_ordered_ones_get_a_warning(load, caplog):
         ({"x_kind": "channels_first"}, "use 'features' or 'tokens'"),
         ({"x_kind": 1}, "one string"),
         ({"x_kind": "tokens", "x_test": lambda x: x - 1}, "x_test holds token ids"),
-        ({"y_kind": "regression"}, "use 'classes'"),
+        ({"y_kind": "ranks"}, "use 'classes'"),
         ({"y_kind": "classes", "y_test": lambda y: y % 2 * 2 - 1}, "store 0 in its place"),
     ],
 )

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrobust.experiments.data import datasets
+from jaxrobust.experiments.data.formats import published
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -67,7 +67,7 @@ def test_the_next_word_example_explains_a_missing_text(run_example, tmp_path, ca
 
 def test_fangs_other_model_starts_at_zero_and_sees_pixels_from_0_to_1(run_example):
     model = run_example("fang_pixels.py")[0]["Logistic"](classes=2)
-    scale = datasets._SCALES["mnist"]
+    scale = published.SCALES["mnist"]
     black_and_white = (np.array([[0.0, 255.0]]) - scale.mean) / scale.std
     variables = model.init(jax.random.key(0), black_and_white)
     np.testing.assert_array_equal(model.apply(variables, black_and_white), 0)

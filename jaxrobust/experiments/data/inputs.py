@@ -1,9 +1,12 @@
 """What a file's inputs hold: a table, images with their channels first or last, or token ids."""
 
 import logging
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
+from jaxrobust.experiments.data.scaling import Scaler
 from jaxrobust.experiments.errors import UserError, suggest
 
 _log = logging.getLogger(__name__)
@@ -12,6 +15,30 @@ _AXES = {"features": (2,), "tokens": (2,), "channels_last": (3, 4), "channels_fi
 _SAMPLE = 2000
 # Grades, answers on a scale and coarse pixels take fewer values than this, and an alphabet takes more.
 _LEAST_VOCABULARY = 21
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Rows of a table, or images, become standardised floats. `shape` is that of a stored example."""
+
+    shape: tuple[int, ...] | None = None
+    scaler: Scaler = field(default_factory=Scaler)
+    channels_first: bool = False
+    kind: Literal["numbers"] = "numbers"
+
+    def __call__(self, raw: Any) -> np.ndarray:
+        x = np.asarray(raw.toarray() if hasattr(raw, "toarray") else raw)
+        if self.shape is None:
+            return self.scaler(x)
+        # Some formats store an image as one row, and a grey one needs no axis for its channel.
+        shapes = [self.shape, *([self.shape[:2], (np.prod(self.shape),)] if self.shape[2:] == (1,) else [])]
+        if x.dtype.kind not in "buif" or x.shape[1:] not in shapes:
+            raise UserError(
+                f"this model reads numbers of the shape {('examples', *self.shape)}, but got {x.dtype} "
+                f"{x.shape}; pass the examples as the data stored them, with a leading axis even for one"
+            )
+        order = "channels_first" if self.channels_first else "channels_last"
+        return self.scaler(arranged(x.reshape(len(x), *self.shape), order))
 
 
 def kind_of(name: str, x: np.ndarray, y: np.ndarray, declared: str | None) -> str:

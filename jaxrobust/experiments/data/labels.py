@@ -11,8 +11,8 @@ _log = logging.getLogger(__name__)
 MAX_CLASSES = 65_536
 _MOST_GRADES = 20  # A quantity with no more values than this is commonly classified.
 _AS_STORED = "save the file with y_kind='classes'"
-_NO_REGRESSION = (
-    "Regression is not supported, so cut a quantity into classes first, as with numpy.digitize(y, edges)"
+_FOR_A_QUANTITY = (
+    "For a quantity, use --task regression, or cut it into classes with numpy.digitize(y, edges)"
 )
 
 
@@ -20,10 +20,10 @@ def checked(name: str, part: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The labels as a vector. -1 passes only beside 1, since elsewhere it marks a missing label."""
     if y.shape not in {(len(x),), (len(x), 1)}:
         is_sequence = y.shape == x.shape and y.dtype.kind in "iu" and y.max() > 1
-        advice = f". For the next token, keep y_{part}[:, -1] and save with x_kind='tokens'"
+        advice = f". For the next token, use --task next-token, or keep y_{part}[:, -1] to classify"
         raise UserError(
             f"{name}: x_{part} has {len(x)} examples and y_{part} has the shape {y.shape}; give one class "
-            f"number for each example, not one-hot rows{advice if is_sequence else ''}"
+            f"number for each example, not one-hot rows{advice if is_sequence else ', or use --task regression'}"
         )
     if y.dtype.kind not in "buif" or not (
         np.all((y >= 0) & (y < np.int64(MAX_CLASSES)) & (y == np.floor(y)))
@@ -32,7 +32,7 @@ def checked(name: str, part: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         raise UserError(
             f"{name}: y_{part} must hold whole numbers from 0 to {MAX_CLASSES - 1}. Which task is this? For "
             "classification, renumber y_train and y_test together, as with numpy.unique(y, "
-            f"return_inverse=True)[1]. {_NO_REGRESSION}"
+            f"return_inverse=True)[1]. {_FOR_A_QUANTITY}"
         )
     return y.ravel().astype(np.int32)
 
@@ -52,12 +52,23 @@ def check_task(name: str, x: np.ndarray, y: np.ndarray) -> None:
     question = (
         f"{name}: y_train takes {len(values)} values from {values[0]} to {values[-1]} in {len(y)} examples, "
         f"more like a quantity than like classes. Which task is this, classification or regression? For "
-        f"classification, {_AS_STORED}. {_NO_REGRESSION}"
+        f"classification, use --task classification. {_FOR_A_QUANTITY}"
     )
     if is_ordered and (has_gaps or has_singles):
         raise UserError(question)
     if is_ordered or (has_gaps and has_singles):
         _log.warning("Warning: %s. Meanwhile each value is a class.", question)
+
+
+def may_be_quantity(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether they are other than a few whole numbers, or all of those from 0 or 1 on in no telling order."""
+    values, counts = np.unique(y, return_counts=True)
+    if np.any(values != np.floor(values)):
+        return True
+    if len(values) <= _MOST_GRADES:
+        return len(values) > 2 and len(y) < 2 * len(values)
+    is_numbering = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    return not is_numbering or len(y) < 2 * len(values) or _rises_with_features(x, y, counts)
 
 
 def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
@@ -77,8 +88,8 @@ def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
     _log.warning("Warning: %s.", message)
 
 
-def from_zero(name: str, train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray, str | None]:
-    """Both parts renumbered if they lack a class 0, and then a sentence that says how."""
+def stored_labels(name: str, train: np.ndarray, test: np.ndarray) -> np.ndarray | None:
+    """The label that each class stands for, if the labels lack a class 0 and so have to be renumbered."""
     values = np.union1d(train, test)
     is_dense = 2 * len(values) > values[-1]
     if values[0] == 0 or len(values) == 1:
@@ -87,15 +98,17 @@ def from_zero(name: str, train: np.ndarray, test: np.ndarray) -> tuple[np.ndarra
                 "Warning: %s: only %d of the classes 0 to %d have examples. Renumber the labels, or %s.",
                 *(name, len(values), values[-1], _AS_STORED),
             )
-        return train, test, None
+        return None
     if values[0] == 1 and is_dense:
         values = np.arange(1, values[-1] + 1)  # A class without examples keeps its place, as it does from 0.
-    train, test = (np.searchsorted(values, y).astype(np.int32) for y in (train, test))
-    renumbering = (
+    return values
+
+
+def renumbering(values: np.ndarray) -> str:
+    return (
         f"the labels {values[0]} to {values[-1]} become the classes 0 to {len(values) - 1}, which a "
         f"backdoor's target refers to; to keep their numbers, {_AS_STORED}"
     )
-    return train, test, renumbering
 
 
 def _is_shifted(train: np.ndarray, test: np.ndarray) -> bool:

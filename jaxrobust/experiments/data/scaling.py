@@ -1,6 +1,7 @@
 """Standardises inputs by the training examples, without losing digits to float32 on the way."""
 
 import logging
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ _log = logging.getLogger(__name__)
 # Rounding to float32 is harmless while it stays below this share of a column's deviation.
 _HARMLESS_ROUNDING = 1e-5
 _FLOAT32 = np.finfo(np.float32)
+_BLOCK = 1 << 20  # Values that are held as float64 at a time.
 
 
 class Scale(NamedTuple):
@@ -20,24 +22,58 @@ class Scale(NamedTuple):
     mean: float | np.ndarray
     std: float | np.ndarray
     white: float
+    black: float = 0
+
+
+@dataclass(frozen=True)
+class FineColumn:
+    """A column that is standardised before it is rounded to float32."""
+
+    index: int
+    origin: int | float
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """Repeats what `standardise` did, bit for bit: a float acts in float32, and a tuple in float64."""
+
+    mean: float | tuple[float, ...] = 0.0
+    std: float | tuple[float, ...] = 1.0
+    fine: tuple[FineColumn, ...] = ()
+
+    def __call__(self, stored: np.ndarray) -> np.ndarray:
+        x = _as_float32("the inputs", "new", stored)
+        for column in self.fine:
+            shifted = _difference(_columns(stored)[:, column.index], np.array([column.origin]))
+            _columns(x)[:, column.index] = (shifted - column.mean) / column.std
+        x -= self.mean
+        x /= self.std
+        return x
 
 
 class Standardised(NamedTuple):
-    """`brightest` is the value of a white pixel, or a table's largest."""
+    """`brightest` is the value of a white pixel, or a table's largest, and `darkest` that of a black one."""
 
     train: np.ndarray
     test: np.ndarray
+    scaler: Scaler
     brightest: float
+    darkest: float
 
 
-def standardise(name: str, train: np.ndarray, test: np.ndarray, scale: Scale | None) -> Standardised:
-    """Float32 copies. Unless given, the scale is one for all pixels, or one for each column of a table."""
-    stored = (train, test)
-    train, test = _as_float32(name, "train", train), _as_float32(name, "test", test)
+def standardise(
+    name: str, train: np.ndarray, test: np.ndarray, scale: Scale | None, *, in_place: bool = False
+) -> Standardised:
+    """As float32. Unless given, the scale is one for all pixels, or one for each column of a table."""
+    stored, fine = (train, test), []
+    train = _as_float32(name, "train", train, copy=not in_place)
+    test = _as_float32(name, "test", test, copy=not in_place)
     try:
         with np.errstate(over="raise"):
             if scale is None:
-                _restore_digits(*map(_columns, (*stored, train, test)))
+                fine = _restore_digits(*map(_columns, (*stored, train, test)))
                 _compare_units(name, _columns(train[_sample(train)]), _columns(test[_sample(test)]))
                 scale = _measured(train, is_bytes=stored[0].dtype == np.uint8)
             for x in (train, test):
@@ -48,14 +84,46 @@ def standardise(name: str, train: np.ndarray, test: np.ndarray, scale: Scale | N
             f"{name}: normalising by the training examples' mean and deviation overflows float32; "
             "drop the extreme values, or store x_train and x_test in the same units"
         ) from None
-    brightest = (scale.white - scale.mean) / scale.std if train.ndim == 4 else train.max()
-    return Standardised(train, test, float(brightest))
+    scaler = Scaler(_plain(scale.mean), _plain(scale.std), tuple(fine))
+    if train.ndim != 4:
+        return Standardised(train, test, scaler, float(train.max()), 0.0)
+    brightest, darkest = (float((value - scale.mean) / scale.std) for value in (scale.white, scale.black))
+    return Standardised(train, test, scaler, brightest, darkest)
 
 
-def _as_float32(name: str, part: str, x: np.ndarray) -> np.ndarray:
+def pixel_scale(x: np.ndarray) -> Scale:
+    """One scale for all pixels, measured without a copy of them."""
+    mean = float(x.mean(dtype=np.float64))
+    squares = sum(float(np.square(block - np.float64(mean)).sum()) for block in _blocks(x))
+    white, black = (255, 0) if x.dtype == np.uint8 else (float(x.max()), float(x.min()))
+    return Scale(mean, (squares / x.size) ** 0.5 or 1.0, white, black)
+
+
+def _blocks(x: np.ndarray) -> list[np.ndarray]:
+    step = max(1, _BLOCK // x[0].size)
+    return [x[start : start + step] for start in range(0, len(x), step)]
+
+
+def _column_deviations(x: np.ndarray) -> np.ndarray:
+    """`x.std(0, dtype=float64)`, summed in the same order, but without its float64 copy of the table."""
+    if x.shape[1] == 1:
+        return np.asarray(x.std(0, dtype=np.float64))
+    mean, total = x.mean(0, dtype=np.float64), np.zeros(x.shape[1])
+    for block in _blocks(x):
+        squares = np.square(block - mean)
+        squares[0] += total
+        total = squares.sum(0)
+    return np.asarray(np.sqrt(total / len(x)))
+
+
+def _plain(value: float | np.ndarray) -> float | tuple[float, ...]:
+    return tuple(np.ravel(value).tolist()) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _as_float32(name: str, part: str, x: np.ndarray, *, copy: bool = True) -> np.ndarray:
     with np.errstate(over="ignore"):
-        rounded = x.astype(np.float32, order="C")
-    if x.dtype.kind == "f" and not np.isfinite(rounded).all():
+        rounded = x.astype(np.float32, order="C", copy=copy)
+    if x.dtype.kind == "f" and not np.isfinite([rounded.min(initial=0), rounded.max(initial=0)]).all():
         raise UserError(f"{name}: x_{part} holds NaN or values beyond float32; fill or drop those examples")
     return rounded
 
@@ -71,18 +139,20 @@ def _sample(x: np.ndarray) -> slice:
 
 def _measured(x: np.ndarray, *, is_bytes: bool) -> Scale:
     axis = 0 if x.ndim == 2 else None
-    std = x.std(axis, dtype=np.float64)
-    return Scale(x.mean(axis, dtype=np.float64), np.where(std > 0, std, 1), 255 if is_bytes else x.max())
+    std = _column_deviations(x) if x.ndim == 2 else x.std(dtype=np.float64)
+    white, black = (255, 0) if is_bytes else (x.max(), x.min())
+    return Scale(x.mean(axis, dtype=np.float64), np.where(std > 0, std, 1), white, black)
 
 
 def _restore_digits(
     exact_train: np.ndarray, exact_test: np.ndarray, train: np.ndarray, test: np.ndarray
-) -> None:
+) -> list[FineColumn]:
     """Where float32 is too coarse for a column, as for timestamps, standardise the stored values instead."""
     if np.can_cast(exact_train.dtype, np.float32) and np.can_cast(exact_test.dtype, np.float32):
-        return
+        return []
+    fine = []
     rounding = np.maximum(np.abs(train[0], dtype=np.float64) * _FLOAT32.epsneg, _FLOAT32.smallest_subnormal)
-    for column in np.flatnonzero(rounding > _HARMLESS_ROUNDING * train.std(0, dtype=np.float64)):
+    for column in np.flatnonzero(rounding > _HARMLESS_ROUNDING * _column_deviations(train)):
         origin = exact_train[:1, column]
         shifted = [_difference(x[:, column], origin) for x in (exact_train, exact_test)]
         rounded = [_difference(x[:, column], train[:1, column]) for x in (train, test)]
@@ -91,6 +161,9 @@ def _restore_digits(
         error = max(np.abs(one - other).max() for one, other in zip(shifted, rounded, strict=True))
         if error > _HARMLESS_ROUNDING * deviation:
             train[:, column], test[:, column] = ((x - shifted[0].mean()) / deviation for x in shifted)
+            start = float(origin[0]) if origin.dtype.kind == "f" else int(origin[0])
+            fine.append(FineColumn(int(column), start, float(shifted[0].mean()), float(deviation)))
+    return fine
 
 
 def _difference(x: np.ndarray, origin: np.ndarray) -> np.ndarray:

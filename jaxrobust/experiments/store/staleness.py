@@ -21,7 +21,7 @@ REMEDY = "Repeat the command that trained them with --retrain-stale, which keeps
 
 
 class Source(NamedTuple):
-    """A user's module or data file, as a command found it."""
+    """A user's module, data file or data folder, as a command found it."""
 
     path: Path
     checksum: str
@@ -58,7 +58,7 @@ def recorded(run_folder: Path) -> dict[str, Source]:
     home, sources = _home(run_folder), {}
     for name, entry in _entries(home).items():
         beside = (home / entry["relative"]).resolve()
-        sources[name] = Source(beside if beside.is_file() else Path(entry["absolute"]), entry["checksum"])
+        sources[name] = Source(beside if beside.exists() else Path(entry["absolute"]), entry["checksum"])
     return sources
 
 
@@ -93,12 +93,12 @@ def changed_sources(runs: Sequence[tuple[Path, Mapping[str, Any]]]) -> list[dict
 def _present(home: Path, name: str, data_dir: str | None) -> set[str]:
     """The checksums that a source can be taken to have now; none if there is no telling."""
     if source := recorded(home).get(name):
-        return {checksum(name, source.path) if source.path.is_file() else source.checksum}
+        return {checksum(name, source.path) if source.path.exists() else source.checksum}
     if name.startswith(DATA):
         files = [identity.data_path(name.removeprefix(DATA), data_dir)]
     else:
         files = list(files_named(name.removeprefix(MODULE), [Path.cwd(), home, *home.parents, *sys.path]))
-    return {checksum(name, file) for file in files if file.is_file()}
+    return {checksum(name, file) for file in files if file.exists()}
 
 
 def _home(folder: Path) -> Path:

@@ -2,29 +2,40 @@
 
 import hashlib
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.experiments.data import readers
+from jaxrobust.experiments.data import arrays, downloads
+from jaxrobust.experiments.data.arrays import Stored
 from jaxrobust.experiments.data.downloads import CIFAR_ARCHIVE, IDX_FILES, REMOTES, how_to_supply
+from jaxrobust.experiments.data.examples import CLASSIFICATION, Dataset
+from jaxrobust.experiments.data.formats import readers
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.data.scaling import Scale
 from jaxrobust.experiments.errors import UserError
 
 _TORCHVISION_FOLDERS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 _CIFAR_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 
 
-class Stored(NamedTuple):
-    """A data set under Keras's names, not yet checked."""
+SCALES = {
+    "digits": Scale(0.3053 * 16, 0.3760 * 16, 16),
+    "mnist": Scale(0.1307 * 255, 0.3081 * 255, 255),
+    "fashion-mnist": Scale(0.2860 * 255, 0.3530 * 255, 255),
+    "cifar10": Scale(0.4734 * 255, 0.2516 * 255, 255),
+}
 
-    x_train: np.ndarray
-    y_train: np.ndarray
-    x_test: np.ndarray
-    y_test: np.ndarray
-    client_ids: np.ndarray | None = None
-    x_kind: np.ndarray | None = None
-    y_kind: np.ndarray | None = None
+
+def load(name: str, options: Options) -> Dataset:
+    options.allow(name, [CLASSIFICATION])
+    folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
+    if folder is not None and not folder.is_dir():
+        remedy = "Leave it out for digits." if name == "digits" else how_to_supply(name)
+        raise UserError(f"--data-dir {folder} is not a folder. {remedy}")
+    stored = digits() if name == "digits" else LOADERS[name](name, folder or downloads.download(name))
+    return arrays.interpreted(name, stored, scale=SCALES[name])
 
 
 def digits() -> Stored:
@@ -69,7 +80,7 @@ def _refuse_namesake(dataset: str, folder: Path, test_labels: np.ndarray) -> Non
             raise UserError(f"{folder} holds {other}, not {dataset}; change --dataset or --data-dir")
 
 
-def cifar_folder(folder: Path) -> Stored:
+def cifar_folder(name: str, folder: Path) -> Stored:
     """CIFAR-10's Python version, unpacked or as its archive."""
     places = [folder / "cifar-10-batches-py", folder]
     sources = [place for place in places if (place / _CIFAR_BATCHES[0]).is_file()]
@@ -80,10 +91,12 @@ def cifar_folder(folder: Path) -> Stored:
         )
     *train, test = readers.read_cifar(sources[0], _CIFAR_BATCHES)
     images, labels = zip(*train, strict=True)
-    return Stored(np.concatenate(images), np.concatenate(labels), *test)
+    return Stored(np.concatenate(images), np.concatenate(labels), *test, y_kind=np.array("classes"))
 
 
-def npz_file(path: Path) -> Stored:
-    if not path.is_file():
-        raise UserError(f"the data set {path} does not exist; check the path given as --dataset")
-    return Stored(**readers.read_npz(path, required=Stored._fields[:4], optional=Stored._fields[4:]))
+LOADERS: dict[str, Callable[[str, Path], Stored]] = {
+    "digits": lambda name, folder: digits(),
+    "mnist": idx_folder,
+    "fashion-mnist": idx_folder,
+    "cifar10": cifar_folder,
+}

@@ -15,7 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from jaxrobust.experiments.data.unpickling import load_arrays
+from jaxrobust.experiments.data.formats.unpickling import load_arrays
 from jaxrobust.experiments.errors import UserError
 
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -1,0 +1,71 @@
+"""How a data set's examples became a model's inputs and targets. It is saved with a trained model."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from jaxrobust.experiments.data.inputs import Numbers
+from jaxrobust.experiments.data.tokens import Ids, Text
+from jaxrobust.experiments.errors import UserError
+
+Encoder = Numbers | Text | Ids
+
+
+@dataclass(frozen=True, repr=False)
+class Encoding:
+    """Prepares new examples for a model and reads its predictions, without the data set.
+
+    `names` holds the stored label of each class, unless that is its number. `target_mean` and `target_std`
+    are those of a regression's training targets, as tuples where there are several outputs.
+
+    >>> encoding = Encoding.from_json(Encoding(names=("cat", "dog")).to_json())
+    >>> encoding.labels([1, 0]).tolist()
+    ['dog', 'cat']
+    """
+
+    encoder: Annotated[Encoder, Field(discriminator="kind")] = field(default_factory=Numbers)
+    names: tuple[str | int | float, ...] | None = None
+    target_mean: float | tuple[float, ...] = 0.0
+    target_std: float | tuple[float, ...] = 1.0
+    is_quantity: bool = False
+
+    def __repr__(self) -> str:
+        return "Encoding()" if self == Encoding() else f"<Encoding of {self.encoder.kind}>"
+
+    def inputs(self, raw: Any) -> np.ndarray:
+        """A model's inputs from arrays as they were stored, rows or columns of a table, or a list of strings."""
+        return self.encoder(raw)
+
+    def labels(self, predicted: Any) -> np.ndarray:
+        """Class numbers, token ids or standardised values as the data's own labels, tokens or units."""
+        values = np.asarray(predicted)
+        if self.is_quantity:
+            return np.asarray(values * np.asarray(self.target_std) + np.asarray(self.target_mean))
+        if self.names is None:
+            return values
+        if values.dtype.kind not in "iu" or not np.all((values >= 0) & (values < np.int64(len(self.names)))):
+            raise UserError(
+                f"labels takes class numbers from 0 to {len(self.names) - 1}; of logits, pass the argmax"
+            )
+        # As objects, since one long token would set the width of every string in the vocabulary.
+        return np.array(np.array(self.names, object)[values.ravel()].tolist()).reshape(values.shape)
+
+    def token_ids(self, text: str) -> list[int]:
+        """A sentence cut into tokens as the data were. For data of bare ids, it is ids separated by spaces."""
+        if not isinstance(self.encoder, Text | Ids):
+            raise UserError("these data hold no tokens, so they take no sentence; use a text or token ids")
+        return self.encoder.token_ids(text)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Encoding":
+        try:
+            return TypeAdapter(cls).validate_python(json.loads(text))
+        except ValueError as error:
+            reason = str(error).splitlines()[0]
+            raise UserError(f"cannot read the model's encoding ({reason}); use an intact copy") from None

@@ -1,0 +1,95 @@
+"""Which examples are held out for validation or testing. No seed changes them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jaxrobust.experiments.data.examples import NEXT_TOKEN, Dataset, Examples
+from jaxrobust.experiments.errors import UserError
+
+_BLOCK = 1 << 20  # Values moved at a time.
+_VALIDATION_SEED, _TEST_SEED = 0, 1
+
+
+def with_validation(whole: Dataset, fraction: float) -> Dataset:
+    """Holds out a part of the training examples, whose arrays it takes over."""
+    x, y = whole.train
+    gap = overlap(x) if whole.task == NEXT_TOKEN else 0
+    kept, held = _masks(len(y), fraction, whole.client_ids, gap, _VALIDATION_SEED)
+    validation = Examples(x[held], y[held])
+    return replace(
+        whole,
+        train=Examples(compacted(x, kept), y[kept]),
+        validation=validation,
+        client_ids=None if whole.client_ids is None else whole.client_ids[kept],
+    )
+
+
+def train_and_test(
+    name: str, examples: int, fraction: float, owners: np.ndarray | None = None, gap: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """The masks of both parts, for data that come in one piece."""
+    train, test = _masks(examples, fraction, owners, gap, _TEST_SEED)
+    if not test.any():
+        raise no_test_part(name, fraction)
+    return train, test
+
+
+def no_test_part(name: str, fraction: float) -> UserError:
+    return UserError(
+        f"{name}: --test-fraction {fraction} leaves nothing to test on, since every client keeps an example "
+        "to train on; raise it, add data, or give the test examples apart"
+    )
+
+
+def overlap(x: np.ndarray) -> int:
+    """How many of the following rows share text with a row, where rows are a window that slides over it."""
+    length = x.shape[1]
+    rows = np.arange(0, len(x) - 1, max(1, len(x) // 200))
+    for stride in range(1, length // 2 + 1) if len(rows) else ():
+        if (x[rows, stride:] == x[rows + 1, :-stride]).all(1).mean() > 0.5:
+            return length // stride
+    return 0
+
+
+def compacted(x: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """`x[kept]` in the memory of `x`, since a copy would double the peak."""
+    if not x.flags.writeable:
+        return np.asarray(x[kept])
+    rows, step = np.flatnonzero(kept), max(1, _BLOCK // math.prod(x.shape[1:]))
+    front = x[: len(rows)]
+    for start in range(0, len(rows), step):
+        front[start : start + step] = x[rows[start : start + step]]
+    return front
+
+
+def numbered(client_ids: np.ndarray) -> np.ndarray:
+    return np.unique(client_ids.ravel(), return_inverse=True)[1].astype(np.int32)
+
+
+def _masks(
+    examples: int, fraction: float, owners: np.ndarray | None, gap: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the kept and the held-out examples. Every client keeps an example to train on."""
+    if gap and fraction:
+        return _tails(np.zeros(examples, int) if owners is None else owners, fraction, gap)
+    # RandomState's stream is frozen, so the same examples are held out under every NumPy.
+    order = np.random.RandomState(seed).permutation(examples)
+    kept = [0] if owners is None else np.unique(owners[order], return_index=True)[1]
+    count = max(1, round(fraction * examples)) if fraction else 0
+    held = np.zeros(examples, bool)
+    held[np.delete(order, kept)[:count]] = True
+    return ~held, held
+
+
+def _tails(owners: np.ndarray, fraction: float, gap: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each client's last windows are held out, and the `gap` before them, which share their text, dropped."""
+    sizes = np.bincount(owners)
+    from_end = np.empty(len(owners), int)
+    from_end[np.argsort(owners, kind="stable")] = (
+        np.repeat(np.cumsum(sizes), sizes) - 1 - np.arange(len(owners))
+    )
+    counts = np.maximum(1, np.round(fraction * sizes))
+    can_spare = (sizes > counts + gap)[owners]
+    return ~can_spare | (from_end >= counts[owners] + gap), can_spare & (from_end < counts[owners])

@@ -1,0 +1,143 @@
+"""Targets as a model learns them: classes from 0, standardised quantities or next tokens."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import labels
+from jaxrobust.experiments.data.encoding import Encoder, Encoding
+from jaxrobust.experiments.data.examples import (
+    CLASSIFICATION,
+    IGNORED,
+    NEXT_TOKEN,
+    REGRESSION,
+    Dataset,
+    Examples,
+    none_of,
+)
+from jaxrobust.experiments.data.tokens import MAX_TOKEN_COUNT, Ids, Text
+from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+class Targets(NamedTuple):
+    """`encoding` has yet to learn about the inputs."""
+
+    train: np.ndarray
+    test: np.ndarray
+    outputs: int
+    task: str = CLASSIFICATION
+    encoding: Encoding = Encoding()
+    corrections: tuple[str, ...] = ()
+
+
+class Inputs(NamedTuple):
+    train: np.ndarray
+    test: np.ndarray
+    encoder: Encoder
+    brightest: float = 1.0
+    darkest: float = 0.0
+    corrections: tuple[str, ...] = ()
+
+
+def joined(x: Inputs, y: Targets, owners: np.ndarray | None = None) -> Dataset:
+    """The data set with no example held out for validation yet."""
+    token_count = x.encoder.count if isinstance(x.encoder, Ids | Text) else None
+    train = Examples(x.train, y.train)
+    return Dataset(
+        train=train,
+        validation=none_of(train),
+        test=Examples(x.test, y.test),
+        classes=y.outputs,
+        client_ids=owners,
+        brightest=x.brightest,
+        corrections=x.corrections + y.corrections,
+        task=y.task,
+        encoding=replace(y.encoding, encoder=x.encoder),
+        token_count=token_count,
+        darkest=x.darkest,
+    )
+
+
+def of_column(name: str, x: np.ndarray, train: np.ndarray, test: np.ndarray, task: str | None) -> Targets:
+    """From a number or a word for each example. Without a task, it has to be plain that they are classes."""
+    if task == REGRESSION:
+        return quantities(name, train, test)
+    if task is None and train.dtype.kind == "f" and labels.may_be_quantity(x, train):
+        values = np.unique(train)
+        raise UserError(
+            f"{name}: the target takes {len(values)} values from {values[0]:g} to {values[-1]:g}, more like a "
+            "quantity than like classes. Say which it is, with --task regression or --task classification"
+        )
+    return classes(name, train, test)
+
+
+def classes(name: str, train: np.ndarray, test: np.ndarray) -> Targets:
+    """The distinct labels of both parts are the classes, in their order."""
+    values, numbers = np.unique(np.concatenate([train, test]), return_inverse=True)
+    if not 2 <= len(values) <= labels.MAX_CLASSES:
+        raise UserError(
+            f"{name}: the target takes {len(values)} distinct values, but classification needs 2 to "
+            f"{labels.MAX_CLASSES}; check that it is the right one, or use --task regression"
+        )
+    is_whole = values.dtype.kind == "f" and np.all((values == np.floor(values)) & (np.abs(values) < 2**53))
+    names = tuple((values.astype(np.int64) if is_whole else values).tolist())
+    train, test = np.split(numbers.astype(np.int32), [len(train)])
+    if len(unseen := test[~np.isin(test, train)]):
+        message = (
+            f"{name}: {len(unseen) / len(test):.1%} of the test examples have a label that no training example "
+            f"has, such as {names[unseen[0]]!r}; write the labels alike in both"
+        )
+        # Where classes are small, chance alone leaves many of them out of the training examples.
+        if len(unseen) > 0.4 * len(test) and len(test) > 4 and len(train) > 5 * len(np.unique(train)):
+            raise UserError(message)
+        _log.warning("Warning: %s.", message)
+    renumbering = (
+        f"the labels {names[0]!r} to {names[-1]!r} become the classes 0 to {len(names) - 1}, which a "
+        "backdoor's target refers to"
+    )
+    corrections = () if names == tuple(range(len(names))) else (renumbering,)
+    return Targets(train, test, len(names), encoding=Encoding(names=names), corrections=corrections)
+
+
+def quantities(name: str, train: np.ndarray, test: np.ndarray) -> Targets:
+    """Standardised by the training targets, each output on its own."""
+    if any(y.dtype.kind not in "buif" or not np.isfinite(y).all() for y in (train, test)):
+        raise UserError(f"{name}: a regression's targets must be finite numbers; fill or drop the others")
+    train, test = (y.reshape(len(y), -1).astype(np.float64) for y in (train, test))
+    outputs = train.shape[1]
+    if test.shape[1] != outputs:
+        raise UserError(
+            f"{name}: a training example has {outputs} targets and a test example {test.shape[1]}; "
+            "store both alike"
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean, std = train.mean(0), np.where(np.ptp(train, 0) > 0, train.std(0), 1)
+        train, test = (((y - mean) / std).astype(np.float32) for y in (train, test))
+    if not all(np.isfinite(values).all() for values in (std, train, test)):
+        raise UserError(f"{name}: standardising the targets overflows; drop the extreme values or rescale")
+    if outputs == 1:
+        encoding = Encoding(target_mean=mean.item(), target_std=std.item(), is_quantity=True)
+        return Targets(train[:, 0], test[:, 0], 1, REGRESSION, encoding)
+    encoding = Encoding(target_mean=tuple(mean.tolist()), target_std=tuple(std.tolist()), is_quantity=True)
+    return Targets(train, test, outputs, REGRESSION, encoding)
+
+
+def next_ids(name: str, y: np.ndarray) -> np.ndarray:
+    """Stored ids as int32. torch's -100 marks a position that does not count, as -1 does."""
+    if y.dtype.kind not in "iuf" or not np.all(
+        (y == np.floor(y)) & (y < np.int64(MAX_TOKEN_COUNT)) & ((y >= IGNORED) | (y == np.int64(-100)))
+    ):
+        raise UserError(
+            f"{name} must hold token ids, which are whole numbers from 0 to {MAX_TOKEN_COUNT - 1}, or -1 for "
+            "padding; renumber them, as with numpy.unique(ids, return_inverse=True)[1]"
+        )
+    return np.maximum(y.astype(np.int32), IGNORED)
+
+
+def next_tokens(train: np.ndarray, test: np.ndarray, encoder: Ids | Text) -> Targets:
+    names = encoder.vocabulary if isinstance(encoder, Text) else None
+    return Targets(train, test, encoder.count, NEXT_TOKEN, Encoding(names=names))

@@ -1,0 +1,107 @@
+"""Text cut into tokens, and tokens numbered."""
+
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxrobust.experiments.errors import UserError
+
+UNKNOWN, PADDING = "<unk>", "<pad>"
+MAX_TOKEN_COUNT = 2**24
+_WORD = re.compile(r"<unk>|\w+(?:['\u2019]\w+)*|[^\w\s]")
+
+
+def cut(text: str, unit: str) -> Sequence[str]:
+    """Characters, or lower-case words with each punctuation mark as a word of its own.
+
+    >>> cut("Don't stop, Ann!", "words")
+    ["don't", 'stop', ',', 'ann', '!']
+    """
+    return _WORD.findall(text.lower()) if unit == "words" else text
+
+
+def commonest(counts: Counter[str], size: int, reserved: tuple[str, ...]) -> tuple[str, ...]:
+    """A vocabulary of at most `size` entries: the reserved ones, then by falling count and alphabet."""
+    if size <= len(reserved):
+        raise UserError(f"--vocabulary-size {size} leaves room only for {' and '.join(reserved)}; raise it")
+    ranked = sorted(counts.keys() - reserved, key=lambda token: (-counts[token], token))
+    return (*reserved, *ranked)[:size]
+
+
+@dataclass(frozen=True)
+class Text:
+    """Strings become rows of `length` ids. Tokens outside the vocabulary get the id `unknown`.
+
+    Where a model answers at the last position only, the padding comes first.
+    """
+
+    unit: str
+    vocabulary: tuple[str, ...]
+    length: int
+    unknown: int = 0
+    padding: int = 0
+    pads_first: bool = False
+    kind: Literal["text"] = "text"
+
+    @property
+    def count(self) -> int:
+        return len(self.vocabulary)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {token: number for number, token in enumerate(self.vocabulary)}
+
+    def numbered(self, tokens: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self._numbers.get, tokens, itertools.repeat(self.unknown)), np.int32)
+
+    def __call__(self, raw: Any) -> np.ndarray:
+        if isinstance(raw, str) or not all(isinstance(text, str) for text in raw):
+            raise UserError("this model reads text; pass a list of strings, one for each example")
+        rows = np.full((len(raw), self.length), self.padding, np.int32)
+        for row, text in zip(rows, raw, strict=True):
+            ids = self.numbered(cut(text, self.unit)[-self.length :])
+            start = self.length - len(ids) if self.pads_first else 0
+            row[start : start + len(ids)] = ids
+        return rows
+
+    def token_ids(self, text: str) -> list[int]:
+        tokens = cut(text, self.unit)
+        if absent := [token for token in dict.fromkeys(tokens) if token not in self._numbers]:
+            raise UserError(
+                f"the data's vocabulary of {len(self.vocabulary)} {self.unit} lacks "
+                f"{', '.join(map(repr, absent))}; use {self.unit} that the training text has"
+            )
+        return [self._numbers[token] for token in tokens]
+
+
+@dataclass(frozen=True)
+class Ids:
+    """Token ids below `count`, which stay as they are."""
+
+    count: int
+    kind: Literal["ids"] = "ids"
+
+    def __call__(self, raw: Any) -> np.ndarray:
+        ids = np.asarray(raw)
+        is_numbers = ids.ndim == 2 and ids.dtype.kind in "iuf"
+        if not is_numbers or not np.all((ids >= 0) & (ids < np.int64(self.count)) & (ids == np.floor(ids))):
+            raise UserError(
+                f"this model reads rows of token ids from 0 to {self.count - 1}, but got {ids.dtype} "
+                f"{ids.shape} with other values or another shape; pass an array of (examples, length)"
+            )
+        return ids.astype(np.int32)
+
+    def token_ids(self, text: str) -> list[int]:
+        words = text.split()
+        if odd := [word for word in words if not word.isdecimal() or int(word) >= self.count]:
+            raise UserError(
+                f"the data hold bare token ids from 0 to {self.count - 1}, so {', '.join(map(repr, odd))} "
+                "cannot be read; write the sentence as such ids, separated by spaces"
+            )
+        return [int(word) for word in words]
