@@ -15,7 +15,7 @@ __all__ = ["terminal_tables", "write_report"]
 
 
 def terminal_tables(folder: str | Path) -> list[RenderableType]:
-    """The tables of final accuracy, for a rich console to print."""
+    """The tables of final scores, for a rich console to print."""
     return [formats.Terminal(table) for table in tables.main_tables(arrange(read_runs(folder)))]
 
 

@@ -49,6 +49,10 @@ def round_axis(plot: Axes) -> None:
 
 
 def label_rows(plot: Axes, labels: Sequence[Any]) -> None:
-    place = plot.get_subplotspec()
     plot.set_yticks(range(len(labels)), [textwrap.fill(str(label), 30) for label in labels])
-    plot.tick_params(labelleft=place is not None and place.is_first_col())
+    plot.tick_params(labelleft=is_in_first_column(plot))
+
+
+def is_in_first_column(plot: Axes) -> bool:
+    place = plot.get_subplotspec()
+    return place is not None and place.is_first_col()

@@ -1,20 +1,28 @@
 """The report's plots. They use no pyplot, so they need no display and leave no global state."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from jaxrobust.experiments.report import clients
-from jaxrobust.experiments.report.canvas import colours, draw_strips, label_rows, round_axis, subplots
+from jaxrobust.experiments.report.canvas import (
+    colours,
+    draw_strips,
+    is_in_first_column,
+    label_rows,
+    round_axis,
+    subplots,
+)
 from jaxrobust.experiments.report.labels import reading_order, titled
+from jaxrobust.experiments.report.measures import BACKDOOR, Measure, Spread
 from jaxrobust.experiments.report.panels import (
-    BACKDOOR,
     HEATMAP_AXES,
-    TEST,
     Arrangement,
     Panel,
     Settings,
@@ -23,7 +31,8 @@ from jaxrobust.experiments.report.panels import (
     common_rounds,
     determines,
 )
-from jaxrobust.experiments.report.tables import MISSING, TITLES
+from jaxrobust.experiments.report.scales import Scale
+from jaxrobust.experiments.report.tables import MISSING
 from jaxrobust.experiments.settings.cohorts import most_attackers
 from jaxrobust.experiments.settings.resolution import NONE
 from jaxrobust.experiments.settings.syntax import parse_rounds
@@ -49,8 +58,8 @@ def figures(layout: Arrangement) -> Iterator[tuple[str, Figure]]:
         runs = [run for cell in panel.cells.values() for run in cell.runs]
         if not any(run.metrics for run in runs):
             continue
-        yield f"curves{suffix}", _curves(panel, TEST, rules)
-        if panel.attacks(BACKDOOR):
+        yield f"curves{suffix}", _curves(panel, panel.test, rules)
+        if panel.attacks(BACKDOOR.column):
             yield f"backdoor{suffix}", _curves(panel, BACKDOOR, rules)
         if len(runs) == 1 and (weights := runs[0].weights()):
             yield f"got_through{suffix}", clients.shares(panel, runs[0], weights)
@@ -66,38 +75,71 @@ def figures(layout: Arrangement) -> Iterator[tuple[str, Figure]]:
         yield f"heatmap{suffix}", _heatmap(settings, panels, layout.shared)
 
 
-def _curves(panel: Panel, metric: str, all_rules: Sequence[str]) -> Figure:
+def _curves(panel: Panel, measure: Measure, all_rules: Sequence[str]) -> Figure:
     """A plot for each attack. A rule looks the same in every panel."""
     has_bands = any(len(_drawn(cell)) > 1 for cell in panel.cells.values())
-    title = titled(TITLES[metric] + (", mean ± deviation over seeds" if has_bands else ""), panel.settings)
-    figure, plots = subplots(title, panel.attacks(metric), height=2.7 + 0.05 * len(panel.rules))
+    title = titled(measure.title + (", mean ± deviation over seeds" if has_bands else ""), panel.settings)
+    figure, plots = subplots(title, panel.attacks(measure.column), height=2.7 + 0.05 * len(panel.rules))
     looks: dict[str, dict[str, Any]] = {
         rule: {"color": f"C{i % 10}", "linestyle": _LINE_STYLES[i // 10 % len(_LINE_STYLES)]}
         for i, rule in enumerate(all_rules)
     }
     legend: dict[str, Any] = {rule: Line2D([], [], **looks[rule]) for rule in panel.rules}
+    curves = {place: _curve(cell, measure) for place, cell in panel.cells.items()}
+    scale = Scale.of(measure, np.concatenate([mean for _, mean, _ in curves.values()]))
+    low, high = (-np.inf, np.inf) if measure.is_percent else scale.limits()
     for attack, plot in plots.items():
+        lost = 0
         for rule in panel.rules:
-            cell = panel.cell(rule, attack)
-            rounds, values = _series([run.metrics for run in _drawn(cell)], metric)
-            if not rounds:
+            if (rule, attack) not in curves or not curves[rule, attack][0].size:
                 continue
-            mean = values.mean(0)
-            plot.plot(rounds, mean, marker="." if len(rounds) < 4 else "", **looks[rule])
-            if len(values) > 1:
-                std = values.std(0, ddof=1)
-                plot.fill_between(rounds, mean - std, mean + std, color=looks[rule]["color"], alpha=0.2, lw=0)
+            cell, (rounds, mean, std) = panel.cell(rule, attack), curves[rule, attack]
+            is_beyond = np.isinf(mean) | (mean < low) | (mean > high)
+            line = np.where(is_beyond, np.nan, mean)
+            # A point with no neighbour on the scale makes no line.
+            is_dotted = len(rounds) < 4 or is_beyond.any()
+            plot.plot(rounds, line, marker="." if is_dotted else "", **looks[rule])
+            if len(_drawn(cell)) > 1:
+                band = np.clip([line - std, line + std], low, high)
+                plot.fill_between(rounds, *band, color=looks[rule]["color"], alpha=0.2, lw=0)
+            if is_beyond.any():
+                marker = _mark_beyond(plot, rounds[is_beyond], measure, looks[rule]["color"], lost)
+                legend["diverged or off the scale"] = Line2D([], [], color="k", marker=marker, linestyle="")
+                lost += 1
             if not cell.ended:
-                plot.plot(rounds[-1], mean[-1], "kx")
+                plot.plot(rounds[-1], np.clip(mean[-1], low, high), "kx", clip_on=measure.is_percent)
                 legend["unfinished"] = Line2D([], [], color="k", marker="x", linestyle="")
         for first, last in _attack_window(panel, attack):
             legend["attack rounds"] = plot.axvspan(first - 0.5, last + 0.5, color="0.9", lw=0, zorder=0)
         round_axis(plot)
-        plot.set(ylim=(-2, 102), xlim=(0, None))
+        plot.set_xlim(0, None)
+        if measure.is_percent:
+            plot.set_ylim(-2, 102)
+        else:
+            scale.set_y_axis(plot)
+            if is_in_first_column(plot):
+                plot.set_ylabel(textwrap.fill(f"{panel.score.label} ({measure.direction})", 36))
         plot.grid(alpha=0.3)
     columns = max(1, int(figure.get_figwidth() * 13 / (max(map(len, legend)) + 8)))
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False)
     return figure
+
+
+def _curve(cell: TableCell, measure: Measure) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rounds, and the mean and the deviation over seeds at each."""
+    rounds, values = _series([run.metrics for run in _drawn(cell)], measure.column)
+    values = 100 * values if measure.is_percent else values
+    mean, std = np.reshape([Spread.of(seeds) for seeds in values.T.tolist()], (-1, 2)).T
+    return np.array(rounds), mean, std
+
+
+def _mark_beyond(plot: Axes, rounds: np.ndarray, measure: Measure, colour: str, place: int) -> str:
+    """Arrows along the worse edge, in a row for each rule so that none hides another. Gives their marker."""
+    inset = 0.02 + 0.035 * place
+    marker, height = ("v", inset) if measure.higher_is_better else ("^", 1 - inset)
+    edge = plot.get_xaxis_transform()
+    plot.plot(rounds, np.full(len(rounds), height), marker, color=colour, markersize=4, transform=edge)
+    return marker
 
 
 def _attack_window(panel: Panel, attack: str) -> list[tuple[int, int]]:
@@ -120,7 +162,7 @@ def _byzantine_shares(panel: Panel) -> Figure:
             tables = [run.weights() for run in _drawn(panel.cell(rule, attack))]
             rounds, values = _series(tables, "byzantine_weight")
             if rounds:
-                strip[np.subtract(rounds, 1)] = values.mean(0)
+                strip[np.subtract(rounds, 1)] = (100 * values).mean(0)
     for plot, strips in zip(plots.values(), shares, strict=True):
         image = draw_strips(plot, strips, most=np.max(shares, where=np.isfinite(shares), initial=1))
         plot.hlines(np.arange(1, len(panel.rules)) - 0.5, 0.5, last + 0.5, color="w")
@@ -137,25 +179,40 @@ def _heatmap(settings: Settings, panels: Sequence[Panel], shared: Settings) -> F
     counts, splits = (sorted(set(values), key=reading_order) for values in zip(*places, strict=True))
     rules = sorted({rule for panel in panels for rule in panel.rules}, key=reading_order)
     attacks = {attack for (count, _), panel in places.items() if count for attack in panel.attacks()}
-    title = titled("Test accuracy (%) under the worst attack", settings)
+    test = panels[0].test
+    title = titled(f"{test.title} under the worst attack", settings)
     figure, plots = subplots(title, rules, height=1.4 + 0.4 * len(splits), margin=1.8)
-    for rule, plot in plots.items():
-        scores = np.full((len(splits), len(counts)), np.nan)
-        for row, column in np.ndindex(scores.shape):
-            panel = places.get((counts[column], splits[row]), Panel({}, {}))
-            scores[row, column] = score = 100 * panel.worst(rule).score(TEST).mean
+    grid = [
+        [places.get((count, split), Panel({}, {}, panels[0].score)) for count in counts] for split in splits
+    ]
+    worst = np.array(
+        [
+            [[panel.worst(rule, test).spread(test.column).mean for panel in row] for row in grid]
+            for rule in rules
+        ]
+    )
+    scale = Scale.of(test, worst)
+    norm, shades = scale.norm(), colours("viridis" if test.higher_is_better else "viridis_r")
+    shades = shades.with_extremes(under="k", over="k")
+    for (rule, plot), scores in zip(plots.items(), worst, strict=True):
+        # Clipped, or a diverged cell would be as grey as a missing one.
+        shown = np.clip(100 * scores if test.is_percent else scores, *scale.limits())
+        for (row, column), score in np.ndenumerate(scores):
             # Without attackers there is one thing to measure, whatever attacks the sweep lists.
             expected = len(attacks) if counts[column] else 1
-            mark = "*" if panel.attacks_scored(rule) < expected else ""
-            text = MISSING if math.isnan(score) else f"{score:.1f}{mark}"
+            mark = "*" if grid[row][column].attacks_scored(rule, test.column) < expected else ""
+            text = MISSING if math.isnan(score) else test.text(float(score)) + mark
             if text.endswith("*"):
                 figure.supxlabel("* some attacks have no finished run", fontsize="medium")
-            plot.text(column, row, text, ha="center", va="center", color="w" if score < 55 else "k")
-        image = plot.imshow(scores, colours("viridis"), vmin=0, vmax=100, aspect="auto")
+            position = float(np.ma.filled(norm(shown[row, column]), math.nan))
+            is_dark = (position if test.higher_is_better else 1 - position) < 0.55
+            plot.text(column, row, text, ha="center", va="center", color="w" if is_dark else "k")
+        image = plot.imshow(shown, shades, norm=norm, aspect="auto")
         plot.set_xticks(range(len(counts)), map(str, counts))
         plot.set_xlabel("Byzantine clients")
         label_rows(plot, splits)
-    figure.colorbar(image, ax=list(plots.values()))
+    bar = figure.colorbar(image, ax=list(plots.values()), label="" if test.is_percent else test.direction)
+    scale.write_ticks(bar.ax.yaxis)
     return figure
 
 
@@ -165,10 +222,10 @@ def _drawn(cell: TableCell) -> list[StoredRun]:
 
 
 def _series(tables: Sequence[Sequence[dict[str, Any]]], column: str) -> tuple[list[int], np.ndarray]:
-    """The rounds that every run has reached, and the column there in percent, a row for each run."""
+    """The rounds that every run has reached, and the column there, a row for each run."""
     rounds = common_rounds(tables)
     by_round = ({row["round"]: row.get(column, math.nan) for row in table} for table in tables)
-    return rounds, 100 * np.array([[values[round_] for round_ in rounds] for values in by_round])
+    return rounds, np.array([[values[round_] for round_ in rounds] for values in by_round])
 
 
 def _suffixes(count: int) -> list[str]:

@@ -1,20 +1,27 @@
 """Arranges runs into panels of rule by attack, in whose cells only the seed varies."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.report.labels import describe, reading_order, short_names
+from jaxrobust.experiments.report.measures import Measure, Spread
 from jaxrobust.experiments.settings.cohorts import real_share, usual_attackers
+from jaxrobust.experiments.settings.config import later_defaults
 from jaxrobust.experiments.settings.syntax import without_f
 from jaxrobust.experiments.store.results import StoredRun, faults
+from jaxrobust.experiments.store.score import Score
 
-TEST, VALIDATION, BACKDOOR = "test_accuracy", "val_accuracy", "backdoor_accuracy"
 HEATMAP_AXES = ("byzantine", "split")
+
+# These change what a score measures, so runs that differ in one never share a table.
+_YARDSTICKS = (
+    *("task", "loss", "metric", "target", "test_data", "test_fraction"),
+    *("tokens", "sequence_length", "vocabulary_size"),
+)
 
 # Left at their defaults, these settings only repeat another.
 _ECHOES: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -25,19 +32,6 @@ _ECHOES: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")
-
-
-class Spread(NamedTuple):
-    """The mean and the sample deviation over seeds. One seed has no deviation, so that is NaN."""
-
-    mean: float
-    std: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        if not values or not all(map(math.isfinite, values)):
-            return cls(math.nan, math.nan)
-        return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else math.nan)
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class TableCell:
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
 
-    def score(self, metric: str, round_: int | None = None) -> Spread:
+    def spread(self, metric: str, round_: int | None = None) -> Spread:
         """After this round, by default the last."""
         rows = (
             next(row for row in reversed(run.metrics) if round_ in (None, row["round"])) for run in self.ended
@@ -61,16 +55,16 @@ class TableCell:
         return Spread.of([row.get(metric, math.nan) for row in rows])
 
     def has(self, metric: str) -> bool:
-        return math.isfinite(self.score(metric).mean)
+        return not math.isnan(self.spread(metric).mean)
 
     def reports(self, metric: str) -> bool:
         """Whether any run has this column, be it NaN."""
         return any(metric in row for run in self.runs for row in run.metrics[:1])
 
-    def best_round(self) -> int:
-        """The first with the highest validation accuracy. The test set never picks a result."""
+    def best_round(self, score: Score) -> int:
+        """The first with the best validation score. The test set never picks a result."""
         rounds = common_rounds([run.metrics for run in self.ended])
-        return max(rounds, key=lambda round_: self.score(VALIDATION, round_).mean)
+        return max(rounds, key=lambda round_: score.rank(self.spread(score.validation, round_).mean))
 
 
 def common_rounds(tables: Sequence[Sequence[dict[str, Any]]]) -> list[int]:
@@ -85,28 +79,34 @@ class Panel:
 
     settings: Settings
     cells: dict[tuple[str, str], TableCell]
+    score: Score
+
+    @property
+    def test(self) -> Measure:
+        return Measure.of(self.score)
 
     @property
     def rules(self) -> list[str]:
         return sorted({rule for rule, _ in self.cells}, key=reading_order)
 
-    def attacks(self, metric: str = TEST) -> list[str]:
-        """The attacks under which `metric` is measured. Every run measures the test accuracy."""
+    def attacks(self, metric: str | None = None) -> list[str]:
+        """All attacks, or those under which `metric` is measured. Every run measures the test score."""
+        is_everywhere = metric in (None, self.score.test)
         measured = {
-            attack for (_, attack), cell in self.cells.items() if metric == TEST or cell.reports(metric)
+            attack for (_, attack), cell in self.cells.items() if is_everywhere or cell.reports(str(metric))
         }
         return sorted(measured, key=reading_order)
 
     def cell(self, rule: str, attack: str) -> TableCell:
         return self.cells.get((rule, attack), TableCell())
 
-    def worst(self, rule: str, metric: str = TEST) -> TableCell:
-        """The rule's cell with the lowest mean accuracy, or with the highest backdoor accuracy."""
-        scored = [cell for attack in self.attacks() if (cell := self.cell(rule, attack)).has(metric)]
-        sign = -1 if metric == BACKDOOR else 1
-        return min(scored, key=lambda cell: sign * cell.score(metric).mean, default=TableCell())
+    def worst(self, rule: str, measure: Measure) -> TableCell:
+        """The rule's cell with the worst mean."""
+        scored = [cell for attack in self.attacks() if (cell := self.cell(rule, attack)).has(measure.column)]
+        sign = 1 if measure.higher_is_better else -1
+        return min(scored, key=lambda cell: sign * cell.spread(measure.column).mean, default=TableCell())
 
-    def attacks_scored(self, rule: str, metric: str = TEST) -> int:
+    def attacks_scored(self, rule: str, metric: str) -> int:
         return sum(self.cell(rule, attack).has(metric) for attack in self.attacks())
 
 
@@ -121,7 +121,7 @@ class Arrangement:
 
 
 def arrange(runs: Sequence[StoredRun]) -> Arrangement:
-    """A setting that varies makes a panel of each value, unless the rule or the attack fixes it."""
+    """A panel for each score, and for each value of a setting that varies and that no rule or attack fixes."""
     notes, runs = faults(runs), [run for run in runs if run.config]
     rows = _settings(runs)
     full_names: list[tuple[str, str]] = []
@@ -134,14 +134,21 @@ def arrange(runs: Sequence[StoredRun]) -> Arrangement:
     axes = [key for key in keys if key not in shared]
     shares = {share for run in runs if (share := real_share(run.settings))}
     notes += _version_notes(runs) + sorted(shares, key=reading_order)
+    apart = {*HEATMAP_AXES, *_YARDSTICKS}
+    if not all(run.score.is_accuracy for run in runs):
+        apart.add("dataset")  # The data give such a score its scale, and may decide the task.
     for stage in ("rule", "attack"):
         # For example, a backdoor's run defaults to FedAvg, and FLTrust's gets a root set.
-        tied = [key for key in axes if key not in HEATMAP_AXES and determines(rows, stage, key)]
+        tied = [key for key in axes if key not in apart and determines(rows, stage, key)]
         axes = [key for key in axes if key not in tied]
         notes += _tie_notes(rows, stage, tied) if tied else []
     rows = [row | {"rule": row["rule"] + mark} for row, mark in zip(rows, _stale_marks(runs), strict=True)]
-    groups = grouped(zip(rows, runs, strict=True), lambda pair: {key: pair[0][key] for key in axes})
-    return Arrangement([_panel(settings, pairs) for settings, pairs in groups], shared, full_names, notes)
+    panels = []
+    for score in sorted({run.score for run in runs}):
+        alike = [(row, run) for row, run in zip(rows, runs, strict=True) if run.score == score]
+        groups = grouped(alike, lambda pair: {key: pair[0][key] for key in axes})
+        panels += [_panel(settings, pairs, score) for settings, pairs in groups]
+    return Arrangement(panels, shared, full_names, notes)
 
 
 def grouped(items: Iterable[_Item], by: Callable[[_Item], Settings]) -> list[tuple[Settings, list[_Item]]]:
@@ -153,9 +160,16 @@ def grouped(items: Iterable[_Item], by: Callable[[_Item], Settings]) -> list[tup
     return [(dict(settings), groups[settings]) for settings in order]
 
 
-def across(panels: Iterable[Panel], keys: Collection[str]) -> list[tuple[Settings, list[Panel]]]:
-    """Groups of panels that differ only in `keys`, each with the settings that it shares."""
-    return grouped(panels, lambda panel: {k: v for k, v in panel.settings.items() if k not in keys})
+def across(panels: Sequence[Panel], keys: Collection[str]) -> list[tuple[Settings, list[Panel]]]:
+    """Groups of panels of one score that differ only in `keys`, each with the settings that it shares."""
+    return [
+        group
+        for score in sorted({panel.score for panel in panels})
+        for group in grouped(
+            (panel for panel in panels if panel.score == score),
+            lambda panel: {k: v for k, v in panel.settings.items() if k not in keys},
+        )
+    ]
 
 
 def determines(rows: Sequence[Settings], cause: str, effect: str) -> bool:
@@ -163,19 +177,30 @@ def determines(rows: Sequence[Settings], cause: str, effect: str) -> bool:
 
 
 def _settings(runs: Sequence[StoredRun]) -> list[Settings]:
-    """Each run's settings under the same keys, with None for those that only repeat another."""
+    """Each run's settings under the same keys, with None for those that repeat another or are unused."""
     blank = dict.fromkeys(key for run in runs for key in run.settings)
     echoes = {
         key: None
         for key, source in _ECHOES.items()
         if all(run.settings.get(key) == source(run.settings) for run in runs)
     }
+    unused = {
+        score: _unused([run for run in runs if run.score == score]) for score in {r.score for r in runs}
+    }
     rows = []
-    for settings in (run.settings for run in runs):
-        f = settings.get("tolerate")
+    for run in runs:
+        settings, f = run.settings, run.settings.get("tolerate")
         rules = {key: without_f(settings[key], f) for key in ("rule", "state_rule") if key in settings}
-        rows.append(blank | settings | echoes | rules)
+        steps = {"local_steps": None} if settings["local_epochs"] and settings.get("local_steps") == 1 else {}
+        rows.append(blank | settings | echoes | unused[run.score] | rules | steps)
     return rows
+
+
+def _unused(runs: Sequence[StoredRun]) -> Settings:
+    """A None for each setting that format 1 lacked and that all these runs leave at its default."""
+    # Dropout is part of the threat model, so a reader is told even that there was none.
+    optional = {key: default for key, default in later_defaults().items() if key != "dropout"}
+    return {key: None for key in optional if all(run.settings[key] == optional[key] for run in runs)}
 
 
 def _stale_marks(runs: Sequence[StoredRun]) -> list[str]:
@@ -200,7 +225,7 @@ def _tie_notes(rows: Sequence[Settings], stage: str, tied: Sequence[str]) -> lis
     return notes
 
 
-def _panel(settings: Settings, pairs: Sequence[tuple[Settings, StoredRun]]) -> Panel:
+def _panel(settings: Settings, pairs: Sequence[tuple[Settings, StoredRun]], score: Score) -> Panel:
     cells: dict[tuple[str, str], dict[int, StoredRun]] = {}
     for row, run in pairs:
         twin = cells.setdefault((row["rule"], row["attack"]), {}).setdefault(row["seed"], run)
@@ -209,4 +234,4 @@ def _panel(settings: Settings, pairs: Sequence[tuple[Settings, StoredRun]]) -> P
                 f"{twin.folder} and {run.folder} have the same settings and seed, so one is a copy or "
                 "used another version of the data file; move one of them away"
             )
-    return Panel(settings, {place: TableCell(list(by_seed.values())) for place, by_seed in cells.items()})
+    return Panel(settings, {place: TableCell(list(seeds.values())) for place, seeds in cells.items()}, score)

@@ -5,21 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxrobust.experiments.report.labels import reading_order, titled
-from jaxrobust.experiments.report.panels import (
-    BACKDOOR,
-    TEST,
-    VALIDATION,
-    Arrangement,
-    Panel,
-    Spread,
-    TableCell,
-    across,
-)
+from jaxrobust.experiments.report.measures import BACKDOOR, Measure
+from jaxrobust.experiments.report.panels import Arrangement, Panel, TableCell, across
 from jaxrobust.experiments.store.storage import FORMAT_VERSION
 from jaxrobust.experiments.store.tally import DETECTION, RECALL
 
 MISSING = "n/a"
-TITLES = {TEST: "Test accuracy (%)", BACKDOOR: "Backdoor accuracy (%)"}
 _RATES = ("lr", "server_lr")
 
 
@@ -32,9 +23,11 @@ class Table(NamedTuple):
 
 
 def main_tables(layout: Arrangement) -> Iterator[Table]:
-    """Each panel's final figures, and then the accuracy at the learning rates that validation chooses."""
+    """Each panel's final figures, and then the score at the learning rates that validation chooses."""
     for panel in layout.panels:
-        yield from (_final(panel, metric, layout.notes) for metric in TITLES if panel.attacks(metric))
+        yield from (
+            _final(panel, one, layout.notes) for one in (panel.test, BACKDOOR) if panel.attacks(one.column)
+        )
         if panel.attacks(RECALL):
             yield _detection(panel, layout.notes)
     for settings, panels in across(layout.panels, _RATES):
@@ -51,47 +44,52 @@ def further_tables(layout: Arrangement) -> Iterator[Table]:
 
 
 def summary_records(layout: Arrangement) -> Iterator[dict[str, Any]]:
-    """Every cell's numbers, unrounded and from 0 to 1."""
+    """Every cell's numbers, unrounded, with shares from 0 to 1. Each score has columns of its own."""
+    has_other_scores = not all(panel.score.is_accuracy for panel in layout.panels)
     for panel in layout.panels:
+        score = panel.score
+        named = {"score": score.name, "higher_is_better": score.higher_is_better} if has_other_scores else {}
         for rule, attack in sorted(panel.cells, key=lambda place: list(map(reading_order, place))):
             cell = panel.cell(rule, attack)
             numbers: dict[str, float] = {}
-            for metric in (TEST, VALIDATION, BACKDOOR, "byzantine_weight"):
-                numbers[f"{metric}_mean"], numbers[f"{metric}_std"] = cell.score(metric)
-            complete = panel.attacks_scored(rule) == len(panel.attacks())
-            numbers["worst_case_test_accuracy"] = panel.worst(rule).score(TEST).mean if complete else math.nan
+            for metric in (score.test, score.validation, BACKDOOR.column, "byzantine_weight"):
+                numbers[f"{metric}_mean"], numbers[f"{metric}_std"] = cell.spread(metric)
+            complete = panel.attacks_scored(rule, score.test) == len(panel.attacks())
+            worst = panel.worst(rule, panel.test).spread(score.test).mean
+            numbers[f"worst_case_{score.test}"] = worst if complete else math.nan
             yield {
                 **{"rule": rule, "attack": attack},
                 **{key: cell.runs[0].settings.get(key) for key in panel.settings},
+                **named,
                 **{"seeds": len(cell.ended)},
                 **{status: cell.count(status) for status in ("diverged", "unfinished")},
-                **{column: value if math.isfinite(value) else None for column, value in numbers.items()},
+                **{column: None if math.isnan(value) else value for column, value in numbers.items()},
                 "format_version": FORMAT_VERSION,
                 "damaged": cell.count("damaged"),
                 "stale": sum(bool(run.stale) for run in cell.runs),
                 **{
                     f"{metric}_{name}": value if math.isfinite(value) else None
                     for metric in DETECTION
-                    for name, value in cell.score(metric)._asdict().items()
+                    for name, value in cell.spread(metric)._asdict().items()
                 },
             }
 
 
-def _final(panel: Panel, metric: str, notes: Sequence[str]) -> Table:
-    attacks, seeds = panel.attacks(metric), _most_seeds([panel])
+def _final(panel: Panel, measure: Measure, notes: Sequence[str]) -> Table:
+    attacks, seeds = panel.attacks(measure.column), _most_seeds([panel])
     table = _grid(
-        titled(TITLES[metric], panel.settings),
+        titled(measure.title, panel.settings),
         panel.rules,
         attacks,
-        lambda rule, attack: _entry(panel.cell(rule, attack), metric, seeds),
-        [f"After the last round; {_over(seeds)}.", *notes],
+        lambda rule, attack: _entry(panel.cell(rule, attack), measure, seeds),
+        [f"After the last round; {_over(seeds)}.", *_how_to_read(measure), *notes],
     )
     if len(attacks) > 1:
         table.header.append("worst case")
         for rule, row in zip(panel.rules, table.rows, strict=True):
-            scored = panel.attacks_scored(rule, metric)
+            scored = panel.attacks_scored(rule, measure.column)
             remarks = [f"{scored} of {len(attacks)} attacks"] if 0 < scored < len(attacks) else []
-            row.append(_entry(panel.worst(rule, metric), metric, seeds, *remarks))
+            row.append(_entry(panel.worst(rule, measure), measure, seeds, *remarks))
     return table
 
 
@@ -99,7 +97,7 @@ def _detection(panel: Panel, notes: Sequence[str]) -> Table:
     """A row for each cell whose rule gives verdicts."""
     seeds = _most_seeds([panel])
     rows = [
-        [rule, attack, *(_entry(cell, metric, seeds) for metric in DETECTION)]
+        [rule, attack, *(_entry(cell, Measure(*named), seeds) for named in DETECTION.items())]
         for rule in panel.rules
         for attack in panel.attacks()
         if (cell := panel.cell(rule, attack)).reports(RECALL)
@@ -112,37 +110,37 @@ def _detection(panel: Panel, notes: Sequence[str]) -> Table:
 
 
 def _best_round(panel: Panel, notes: Sequence[str]) -> Table:
-    seeds = _most_seeds([panel])
+    seeds, score, test = _most_seeds([panel]), panel.score, panel.test
 
     def entry(rule: str, attack: str) -> str:
         cell = panel.cell(rule, attack)
-        if not cell.has(VALIDATION):
-            return _entry(cell, VALIDATION, seeds)
-        round_ = cell.best_round()
-        return f"{_percent(cell.score(TEST, round_))} at {round_}; final {_entry(cell, TEST, seeds)}"
+        if not cell.has(score.validation):
+            return _entry(cell, test._replace(column=score.validation), seeds)
+        round_ = cell.best_round(score)
+        return f"{test.text(*cell.spread(score.test, round_))} at {round_}; final {_entry(cell, test, seeds)}"
 
-    title = titled(f"{TITLES[TEST]} at the best round", panel.settings)
-    how = f"The round is chosen by mean validation accuracy; {_over(seeds)}."
-    return _grid(title, panel.rules, panel.attacks(), entry, [how, *notes])
+    title = titled(f"{test.title} at the best round", panel.settings)
+    how = f"The round is chosen by mean validation {score.label}; {_over(seeds)}."
+    return _grid(title, panel.rules, panel.attacks(), entry, [how, *_how_to_read(test), *notes])
 
 
 def _best_rate(settings: dict[str, Any], panels: Sequence[Panel], notes: Sequence[str]) -> Table:
-    seeds = _most_seeds(panels)
+    seeds, score, test = _most_seeds(panels), panels[0].score, panels[0].test
     varying = [key for key in _RATES if len({panel.settings.get(key) for panel in panels}) > 1]
 
     def entry(rule: str, attack: str) -> str:
-        tried = [panel for panel in panels if panel.cell(rule, attack).has(VALIDATION)]
+        tried = [panel for panel in panels if panel.cell(rule, attack).has(score.validation)]
         if not tried:
             return MISSING
-        best = max(tried, key=lambda panel: panel.cell(rule, attack).score(VALIDATION).mean)
+        best = max(tried, key=lambda one: score.rank(one.cell(rule, attack).spread(score.validation).mean))
         remarks = [f"{key}={best.settings[key]}" for key in varying]
         remarks += [f"{len(tried)} of {len(panels)} rates"] if len(tried) < len(panels) else []
-        return _entry(best.cell(rule, attack), TEST, seeds, *remarks)
+        return _entry(best.cell(rule, attack), test, seeds, *remarks)
 
-    merged = Panel(settings, {place: cell for panel in panels for place, cell in panel.cells.items()})
-    title = titled(f"{TITLES[TEST]} at the best learning rate", settings)
-    how = f"After the last round, at the rate with the cell's best mean validation accuracy; {_over(seeds)}."
-    return _grid(title, merged.rules, merged.attacks(), entry, [how, *notes])
+    merged = Panel(settings, {place: cell for panel in panels for place, cell in panel.cells.items()}, score)
+    title = titled(f"{test.title} at the best learning rate", settings)
+    how = f"After the last round, at the rate with the cell's best mean validation {score.label}; {_over(seeds)}."
+    return _grid(title, merged.rules, merged.attacks(), entry, [how, *_how_to_read(test), *notes])
 
 
 def _grid(
@@ -152,22 +150,22 @@ def _grid(
     return Table(title, ["rule", *attacks], rows, notes)
 
 
-def _entry(cell: TableCell, metric: str, usual_seeds: int, *remarks: str) -> str:
+def _entry(cell: TableCell, measure: Measure, usual_seeds: int, *remarks: str) -> str:
     """A cell's final score, with whatever sets it apart from a complete, converged cell."""
     if cell.runs and not cell.ended:
         return "damaged" if cell.count("damaged") else "unfinished"
-    if not cell.has(metric):
+    if not cell.has(measure.column):
         return MISSING
     said = list(remarks)
     if len(cell.ended) < usual_seeds:
         said.append("1 seed" if len(cell.ended) == 1 else f"{len(cell.ended)} seeds")
     faults = ("diverged", "unfinished", "damaged")
     said += [f"{cell.count(status)} {status}" for status in faults if cell.count(status)]
-    return _percent(cell.score(metric)) + (f" ({', '.join(said)})" if said else "")
+    return measure.text(*cell.spread(measure.column)) + (f" ({', '.join(said)})" if said else "")
 
 
-def _percent(score: Spread) -> str:
-    return f"{100 * score.mean:.1f}" + ("" if math.isnan(score.std) else f" ± {100 * score.std:.1f}")
+def _how_to_read(measure: Measure) -> list[str]:
+    return [] if measure.is_percent else [f"{measure.direction.capitalize()}."]
 
 
 def _most_seeds(panels: Sequence[Panel]) -> int:
@@ -179,4 +177,4 @@ def _over(seeds: int) -> str:
 
 
 def _is_validated(panel: Panel) -> bool:
-    return any(cell.has(VALIDATION) for cell in panel.cells.values())
+    return any(cell.has(panel.score.validation) for cell in panel.cells.values())

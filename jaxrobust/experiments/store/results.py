@@ -11,6 +11,7 @@ from typing import Any, Literal
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.store import staleness, storage
 from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds
+from jaxrobust.experiments.store.score import Score
 
 _MEND = "Restore the file, or repeat the command that trained the run."
 
@@ -36,6 +37,10 @@ class StoredRun:
         }
 
     @property
+    def score(self) -> Score:
+        return Score.of(self.config)
+
+    @property
     def versions(self) -> dict[str, str]:
         return storage.versions_in(self.config)
 
@@ -47,7 +52,8 @@ class StoredRun:
     def status(self) -> Literal["finished", "diverged", "unfinished", "damaged"]:
         if not self.has_ended:
             return "damaged" if self.damage else "unfinished"
-        return "finished" if math.isfinite(self.metrics[-1]["train_loss"]) else "diverged"
+        is_finite = all(math.isfinite(self.metrics[-1][key]) for key in ("train_loss", self.score.test))
+        return "finished" if is_finite else "diverged"
 
     def weights(self) -> list[dict[str, Any]]:
         return storage.read_numbers(self.folder / storage.WEIGHTS_FILE)
@@ -63,6 +69,7 @@ def load_results(folder: str | Path, *, history: bool = False) -> list[dict[str,
     metrics. There is one for each run, with its final metrics: an unfinished or damaged run has none, so that
     it cannot slip into an average. With `history` there is one for each evaluation of each run. A stale run,
     whose code or data file has changed since, keeps its metrics. Stale and damaged runs raise a warning.
+    A score that is not finite is given as the worst infinity, since pandas would skip a NaN.
     """
     records, runs = [], read_runs(folder)
     for fault in faults(runs):
@@ -119,9 +126,24 @@ def read_run(folder: Path) -> StoredRun:
                 f"{folder / storage.CONFIG_FILE} is damaged (it lacks {', '.join(sorted(missing))})"
             )
         config = stored
-        return StoredRun(folder, config, storage.read_metrics(folder, config["rounds"]))
+        metrics = storage.read_metrics(folder, config["rounds"])
+        return StoredRun(folder, config, _with_worst_scores(metrics, config))
     except storage.Damaged as damage:
         return StoredRun(folder, config, [], str(damage))
+
+
+def _with_worst_scores(metrics: list[dict[str, Any]], config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A score that is not finite becomes the worst there is. A NaN then only means "not measured"."""
+    score = Score.of(config)
+    is_validated = any(not math.isnan(row.get(score.validation, math.nan)) for row in metrics)
+    if not any(math.isfinite(row[score.test]) for row in metrics):
+        # It diverged at once, so its numbers cannot show whether it had validation data.
+        is_validated = config.get("validation_fraction") != 0
+    columns = (score.test, score.validation) if is_validated else (score.test,)
+    return [
+        row | {key: score.worst for key in columns if key in row and not math.isfinite(row[key])}
+        for row in metrics
+    ]
 
 
 def with_staleness(runs: Sequence[StoredRun]) -> list[StoredRun]:

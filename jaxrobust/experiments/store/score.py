@@ -27,6 +27,19 @@ class Score(NamedTuple):
     def test(self) -> str:
         return f"test_{self.name}"
 
+    @property
+    def label(self) -> str:
+        return "RMSE" if self.name == "rmse" else self.name
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Only accuracy is known to lie between 0 and 1, so only it is shown in percent."""
+        return self == Score()
+
+    @property
+    def worst(self) -> float:
+        return -math.inf if self.higher_is_better else math.inf
+
     def is_better(self, a: float, b: float) -> bool:
         """Whether `a` beats `b`. A NaN is never better, and any number is better than a NaN."""
         return self.rank(a) > self.rank(b)

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings.config import later_defaults
+from jaxrobust.experiments.store.score import Score
 
 FORMAT_VERSION = 1
 
@@ -121,6 +122,10 @@ def read_config_json(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} was not written by jaxrobust; use another folder")
     if config["format_version"] != FORMAT_VERSION:
         raise unknown_version(path, config["format_version"])
+    try:
+        Score.of(config)
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged ({error}); restore it or use another folder") from None
     return config | {name: value for name, value in later_defaults().items() if name not in config}
 
 
@@ -138,7 +143,7 @@ def versions_in(config: Mapping[str, Any]) -> dict[str, str]:
 def read_metrics(folder: Path, rounds: int) -> list[dict[str, Any]]:
     """The metrics so far of a run of so many rounds, unless one of its tables is damaged."""
     rows, weights = read_numbers(folder / METRICS_FILE), folder / WEIGHTS_FILE
-    if rows and (missing := {"train_loss", "test_accuracy"} - rows[0].keys()):
+    if rows and (missing := {"train_loss", Score.of(read_config(folder)).test} - rows[0].keys()):
         raise Damaged(f"{folder / METRICS_FILE} is damaged (its rows lack {', '.join(sorted(missing))})")
     if weights.exists():
         weighed = len(whole_lines(weights)) - 1
