@@ -1,15 +1,14 @@
 """Many runs side by side: vmapped over seeds and real hyperparameters, and spread over devices."""
 
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import Mesh
 
 from jaxrobust.federated.lanes import Lanes, device_mesh
+from jaxrobust.federated.memory import device_bytes, peak_bytes
 
 # The estimate of a run's memory ignores XLA's own copies, and other programs need room too.
 _SHARE_OF_MEMORY = 0.25
@@ -80,28 +79,5 @@ def shapes_of(tree: Any) -> Any:
 def runs_that_fit(program: Any, mesh: Mesh, memory: int | None = None) -> int:
     """How many copies of a traced run one device has room for; at least one."""
     if memory is None:
-        statistics = mesh.local_devices[0].memory_stats()
-        if statistics and "bytes_limit" in statistics:
-            total = statistics["bytes_limit"]
-        else:  # CPU devices divide the machine's memory between them.
-            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(mesh.local_devices)
-        memory = int(_SHARE_OF_MEMORY * total)
-    return max(1, memory // max(1, _peak_bytes(program.jaxpr)))
-
-
-def _peak_bytes(jaxpr: Any) -> int:
-    """The most bytes of intermediate values that are alive at once, were nothing fused."""
-    last_use = {
-        var: step for step, eqn in enumerate(jaxpr.eqns) for var in eqn.invars if isinstance(var, Var)
-    }
-    last_use |= {var: len(jaxpr.eqns) for var in jaxpr.outvars if isinstance(var, Var)}
-    freed = [0] * (len(jaxpr.eqns) + 1)
-    alive = peak = 0
-    for step, eqn in enumerate(jaxpr.eqns):
-        for var in eqn.outvars:
-            size = var.aval.size * var.aval.dtype.itemsize if hasattr(var.aval, "dtype") else 0
-            alive += size
-            freed[last_use.get(var, step)] += size
-        peak = max(peak, alive + max(map(_peak_bytes, jaxprs_in_params(eqn.params)), default=0))
-        alive -= freed[step]
-    return peak
+        memory = int(_SHARE_OF_MEMORY * device_bytes(mesh.local_devices))
+    return max(1, memory // max(1, peak_bytes(program.jaxpr)))

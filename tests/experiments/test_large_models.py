@@ -40,8 +40,8 @@ def test_parameter_counts_are_the_published_ones(name, fields, count):
     ("name", "fields", "message"),
     [
         ("resnet18", {"width": 0}, "resnet18 needs width >= 1, got width=0"),
-        ("resnet18", {"stem": "tiny"}, "stem of resnet18 must be cifar or imagenet"),
-        ("resnet18", {"norm": "none"}, "norm of resnet18 must be batch or group"),
+        ("resnet18", {"stem": "tiny"}, "no stem='tiny'; use one of 'cifar', 'imagenet'"),
+        ("resnet18", {"norm": "none"}, "no norm='none'; use one of 'batch', 'group'"),
         ("resnet18", {"norm": "group", "groups": 32, "width": 16}, "divide its first layer's 16 channels"),
         ("resnet18", {"norm": "group", "groups": 0}, "divide its first layer's 64 channels, got 0"),
         ("resnet18", {"groups": 8}, "write resnet18:norm=group:groups=8"),

@@ -37,10 +37,5 @@ def check_sizes(model: str, **sizes: int) -> None:
         check_count(model, name, size, least=1)
 
 
-def check_choice(model: str, name: str, word: str, options: tuple[str, ...]) -> None:
-    if word not in options:
-        raise ValueError(f"{name} of {model} must be {' or '.join(options)}, got {word!r}")
-
-
 def check_dropout(model: str, rate: float) -> None:
     check_real(model, "dropout", rate, least=0, below=1)

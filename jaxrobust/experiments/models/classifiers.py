@@ -32,6 +32,7 @@ class Logistic(nn.Module):
     """Multinomial logistic regression."""
 
     classes: int
+    client_chunk: ClassVar[int | None] = None
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from jaxrobust.experiments.models.checks import check_choice
+from jaxrobust.core.components.checks import check_choice
 
 GROUPS = 2
 _EPSILON = 1e-5

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 
-from jaxrobust.experiments.models.checks import check_choice, check_images, check_sizes
+from jaxrobust.core.components.checks import check_choice
+from jaxrobust.experiments.models.checks import check_images, check_sizes
 from jaxrobust.experiments.models.layers import Conv
 from jaxrobust.experiments.models.norms import GROUPS, normaliser
 
@@ -38,7 +39,7 @@ class ResNet18(nn.Module):
         size, stride = (3, 1) if self.stem == "cifar" else (7, 2)
         x = nn.relu(norm(name="norm1")(_conv(self.width, size, stride, size // 2, name="conv1")(x)))
         if self.stem == "imagenet":
-            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))  # type: ignore[no-untyped-call]
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1

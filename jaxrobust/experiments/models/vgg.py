@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 import flax.linen as nn
 import jax
 
-from jaxrobust.experiments.models.checks import check_choice, check_images
+from jaxrobust.core.components.checks import check_choice
+from jaxrobust.experiments.models.checks import check_images
 from jaxrobust.experiments.models.layers import Conv, flatten, max_pool
 from jaxrobust.experiments.models.norms import GROUPS, normaliser, refuse_groups
 

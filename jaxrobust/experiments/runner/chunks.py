@@ -1,0 +1,59 @@
+"""How many clients train at once. Benchmarks use this too, so it needs none of the command line's libraries."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jaxrobust.core import kernels
+from jaxrobust.experiments.models.classifiers import client_chunk
+from jaxrobust.federated.memory import device_bytes, peak_bytes
+
+# The rest is for the data, the stack of updates and the rule's copies of it, and for what the estimate misses.
+_SHARE_OF_MEMORY = 0.2
+# Beside its gradient, a client that trains holds its own parameters, an optimiser's two moments and its delta.
+_COPIES_UNDER_FEDAVG = 4
+
+
+def clients_at_once(
+    network: Any,
+    model_shapes: tuple[Any, Any],
+    batch_shapes: Any,
+    clients: int,
+    *,
+    fedavg: bool,
+    memory: int | None = None,
+) -> int | None:
+    """The `chunk_size` of a round in which `clients` clients train on one device; None if all can at once.
+
+    `model_shapes` are those of the parameters and the model state, and `batch_shapes` those of one client's
+    batch. `memory` is all of the device's, by default that of this machine's. On a CPU, a model that names its
+    own `client_chunk` gets that.
+    """
+    if kernels.default_form() == "cpu" and hasattr(network.module, "client_chunk"):
+        return client_chunk(network.module, fedavg=fedavg)
+    params, model_state = model_shapes
+    leaves, tree = jax.tree.flatten((params, model_state or {}, batch_shapes))
+    each = _gradient_bytes(network, tree, tuple(leaves))
+    if fedavg:
+        each += _COPIES_UNDER_FEDAVG * sum(
+            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(params)
+        )
+    total = device_bytes(jax.local_devices()) if memory is None else memory
+    return _even_chunk(clients, most=max(1, int(_SHARE_OF_MEMORY * total) // max(1, each)))
+
+
+@functools.lru_cache(maxsize=64)
+def _gradient_bytes(network: Any, tree: Any, leaves: tuple[Any, ...]) -> int:
+    def gradient(params: Any, model_state: Any, batch: Any) -> Any:
+        differentiated = jax.grad(network.loss_and_state, has_aux=True)
+        return differentiated(params, batch, model_state=model_state, key=jax.random.key(0))
+
+    return peak_bytes(jax.make_jaxpr(gradient)(*jax.tree.unflatten(tree, leaves)).jaxpr)
+
+
+def _even_chunk(clients: int, *, most: int) -> int | None:
+    """Clients that are left over compile the model a second time, so a divisor may be up to half as small."""
+    if most >= clients:
+        return None
+    return next((size for size in range(most, (most - 1) // 2, -1) if clients % size == 0), most)
