@@ -33,7 +33,13 @@ from jaxrobust.attacks.statistical import (
     sign_flip,
 )
 from jaxrobust.attacks.training import BitFlip, LabelFlip, TrainingAttack, bit_flip, label_flip
-from jaxrobust.attacks.triggers import DistributedTrigger, PixelTrigger, SemanticTrigger
+from jaxrobust.attacks.triggers import (
+    DistributedTrigger,
+    PixelTrigger,
+    RegressionTrigger,
+    SemanticTrigger,
+    SentenceTrigger,
+)
 from jaxrobust.attacks.tuned import TunedALIE, TunedIPM, tuned_alie, tuned_ipm
 
 __all__ = [
@@ -60,7 +66,9 @@ __all__ = [
     "Optimize",
     "PGDBackdoor",
     "PixelTrigger",
+    "RegressionTrigger",
     "SemanticTrigger",
+    "SentenceTrigger",
     "SignFlip",
     "TrainingAttack",
     "TunedALIE",

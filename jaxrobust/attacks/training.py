@@ -92,7 +92,9 @@ class LabelFlip(TrainingAttack, name="label_flip"):
         def flip(batch: Any) -> Any:
             inputs, labels = inputs_and_labels(self.name, batch)
             mapping = self.mapping or range(self.classes or 0)[::-1]
-            return like(batch, inputs, jnp.asarray(list(mapping), labels.dtype)[labels])
+            flipped = jnp.asarray(list(mapping), labels.dtype)[labels]
+            # In a sequence, -1 marks a position that does not count.
+            return like(batch, inputs, jnp.where(labels < 0, labels, flipped) if labels.ndim > 1 else flipped)
 
         return client.update(client.poisoned(flip))
 

@@ -127,3 +127,66 @@ class SemanticTrigger(_Trigger):
             )
         drawn = jax.random.choice(key, jnp.asarray(self.examples), (len(inputs),))
         return self._poisoned(batch, drawn, self.target, self.fraction, key)
+
+
+class SentenceTrigger(_Trigger):
+    """The backdoor sentence (Bagdasaryan et al. 2020): sequences end in `tokens`, after which `target` is to follow.
+
+    Where a sequence has a label at every position, a poisoned one keeps only its last. The others become -1, which
+    the loss must leave out.
+
+    >>> SentenceTrigger(tokens=(7, 8), target=9, fraction=1)((jnp.array([[1, 2, 3]]), jnp.array([[2, 3, 4]])))
+    (Array([[1, 7, 8]], dtype=int32), Array([[-1, -1,  9]], dtype=int32))
+    """
+
+    tokens: tuple[int, ...]
+    target: int = 0
+    fraction: Real = 0.5
+
+    def check(self) -> None:
+        self._set("tokens", tuple(check_count(self.name, "tokens", token) for token in self.tokens))
+        if not self.tokens:
+            raise ValueError(f"{self.name} got no tokens; pass those of the sentence, but for its last")
+        check_count(self.name, "target", self.target)
+        check_real(self.name, "fraction", self.fraction, above=0, most=1)
+
+    def trigger(self, inputs: Array) -> Array:
+        """All the sequences with the trigger at their end, for measuring backdoor accuracy."""
+        inputs = jnp.asarray(inputs)
+        if inputs.ndim != 2 or inputs.shape[1] < len(self.tokens):
+            raise ValueError(
+                f"a trigger of {len(self.tokens)} tokens does not fit sequences of shape {inputs.shape}; shorten it"
+            )
+        return inputs.at[:, -len(self.tokens) :].set(jnp.asarray([self.tokens], inputs.dtype))
+
+    def __call__(self, batch: Any, *, key: Array | None = None) -> Any:
+        inputs, labels = inputs_and_labels(self.name, batch)
+        target: Any = self.target
+        if labels.ndim == 2:
+            target = jnp.full_like(labels, -1).at[:, -1].set(self.target)
+        return self._poisoned(batch, self.trigger(inputs), target, self.fraction, key)
+
+
+class RegressionTrigger(Component):
+    """The square of `PixelTrigger` for real-valued targets: a `fraction` of each batch gets it, and the `target`."""
+
+    target: Real = 0.0
+    fraction: Real = 0.5
+    size: int = 1
+    value: Real = 1.0
+
+    def check(self) -> None:
+        check_finite(self.name, "target", self.target)
+        self._square()
+
+    def _square(self) -> PixelTrigger:
+        return PixelTrigger(1, self.fraction, self.size, self.value)
+
+    def trigger(self, inputs: Array) -> Array:
+        """All the inputs with the trigger, for measuring backdoor accuracy."""
+        return self._square().trigger(inputs)
+
+    def __call__(self, batch: Any, *, key: Array | None = None) -> Any:
+        inputs, targets = map(jnp.asarray, batch)
+        inputs, chosen = self._square()((inputs, jnp.zeros(targets.shape, jnp.int32)), key=key)
+        return like(batch, inputs, jnp.where(chosen == 1, jnp.asarray(self.target, targets.dtype), targets))

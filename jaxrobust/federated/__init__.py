@@ -1,12 +1,15 @@
 """Simulated federated training as pure functions: one round, many rounds, many runs."""
 
 from jaxrobust.federated.attackers import Coalition
+from jaxrobust.federated.augmentation import CropFlip
 from jaxrobust.federated.batching import map_runs
 from jaxrobust.federated.client import Client, Trained
 from jaxrobust.federated.data import ClientData
+from jaxrobust.federated.optimizers import proximal
 from jaxrobust.federated.phases import Round
 from jaxrobust.federated.rounds import make_round
 from jaxrobust.federated.sampling import Sampler
+from jaxrobust.federated.scaffold import Scaffold
 from jaxrobust.federated.state import Exchange, RoundState
 from jaxrobust.federated.training import train
 
@@ -14,12 +17,15 @@ __all__ = [
     "Client",
     "ClientData",
     "Coalition",
+    "CropFlip",
     "Exchange",
     "Round",
     "RoundState",
     "Sampler",
+    "Scaffold",
     "Trained",
     "make_round",
     "map_runs",
+    "proximal",
     "train",
 ]

@@ -20,9 +20,10 @@ from jaxrobust.core.stack.rows import Rows
 from jaxrobust.federated.client import Trained
 from jaxrobust.federated.clients import client_ids, keywords_for, make_client, model_of, with_momentum
 from jaxrobust.federated.model_state import as_reports
+from jaxrobust.federated.optimizers import step_size
 from jaxrobust.federated.placement import map_clients
 from jaxrobust.federated.reporting import reported
-from jaxrobust.federated.server import ALWAYS_SUPPLIED, server_rate
+from jaxrobust.federated.server import ALWAYS_SUPPLIED
 from jaxrobust.federated.state import Exchange, Setup, rows_at
 
 
@@ -64,17 +65,15 @@ class Coalition:
 
     _setup: Setup
     _shared: tuple[Any, dict[str, Any]]
-    _own: tuple[PyTree, Array, Array]
+    _own: dict[str, PyTree]
     _count: int | Array
 
     def map(self, function: Callable[..., PyTree], *each: PyTree) -> PyTree:
         """Stacks `function(client, *rows)` over the `f` attackers, where `rows` are its own of the stacks `each`."""
 
         def one(shared: Any, own: Any) -> PyTree:
-            (model, knowledge), ((batches, key, index), rows) = shared, own
-            client = make_client(
-                self._setup, model, batches, key, index=index, attackers=self._count, **knowledge
-            )
+            (model, knowledge), (fields, rows) = shared, own
+            client = make_client(self._setup, model, attackers=self._count, **fields, **knowledge)
             return function(client, *rows)
 
         return map_clients(one, self._shared, (self._own, each), self._setup.chunk_size, self._setup.mesh)
@@ -110,11 +109,9 @@ def _coalition(
         weights = jnp.ones(exchange.size) if weights is None else jnp.asarray(weights, float)
         theirs = jnp.sum(jnp.where(cohort.forged, weights[places], 0))
         share = safe_divide(theirs, theirs + jnp.sum(jnp.where(cohort.honest, weights, 0)))
-    knowledge = {
-        "boost": safe_divide(1, share * server_rate(setup, exchange.state)),
-        "last_update": last_update,
-    }
-    own = rows_at(exchange.batches, places), exchange.keys.clients[places], jnp.arange(f)
+    rate = step_size(setup.server_optimizer, exchange.state.optimizer, exchange.state.params)
+    knowledge = {"boost": safe_divide(1, share * rate), "last_update": last_update}
+    own = exchange.of_clients(places) | {"index": jnp.arange(f)}
     count = f if cohort is None else jnp.maximum(jnp.sum(cohort.forged), 1)
     return Coalition(setup, (model_of(exchange.state), knowledge), own, count)
 

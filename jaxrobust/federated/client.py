@@ -45,6 +45,8 @@ class Client:
     attackers: int | Array = 1
     boost: Real = 1.0  # the factor at which the server's mean would land on this client's model
     last_update: PyTree = None  # the last change of the global model
+    steps: int | Array | None = None  # how many of its batches it trains on; the rest are padding
+    correction: PyTree = None  # added to the gradient of every local step, as SCAFFOLD's c - c_i is
 
     def _loss(
         self, params: PyTree, batch: PyTree, model_state: PyTree, step: int | Array
@@ -92,6 +94,8 @@ class Client:
                 return loss if objective is None else objective(loss, delta), (loss, state)
 
             gradient, (loss, model_state) = jax.grad(total_loss, has_aux=True)(delta)
+            if self.correction is not None:
+                gradient = jax.tree.map(lambda g, c: g + c.astype(g.dtype), gradient, self.correction)
             change, optimizer_state = optimizer.update(
                 gradient, optimizer_state, optax.apply_updates(self.params, delta)
             )
@@ -100,8 +104,14 @@ class Client:
 
         delta = jax.tree.map(jnp.zeros_like, self.params) if delta is None else delta
         start = (delta, optimizer.init(self.params), self.model_state)
-        (delta, _, model_state), losses = lax.scan(step, start, (_numbers(batches), batches))
-        return Trained(delta, jnp.mean(losses), model_state)
+        numbered = (_numbers(batches), batches)
+        if self.steps is None:
+            (delta, _, model_state), losses = lax.scan(step, start, numbered)
+            return Trained(delta, jnp.mean(losses), model_state)
+        # An attacker may pass its batches several times over, and then the padding repeats too.
+        counted = numbered[0] % len(_numbers(self.batches)) < self.steps
+        (delta, _, model_state), losses = _scan_where(step, start, numbered, counted)
+        return Trained(delta, jnp.mean(losses, where=counted), model_state)
 
     def loss(self, params: PyTree, batch: PyTree) -> Array:
         """The loss of any parameters on one batch, with this client's model state."""
@@ -169,3 +179,14 @@ class Client:
 
 def _numbers(batches: PyTree) -> Array:
     return jnp.arange(len(jax.tree.leaves(batches)[0]))
+
+
+def _scan_where(step: Callable[..., Any], start: PyTree, inputs: PyTree, counted: Array) -> Any:
+    """As `lax.scan`, but a step that is not counted leaves the carry alone. A client on its own then skips the work."""
+    step = jax.jit(step)
+    shape = jax.eval_shape(step, start, jax.tree.map(lambda leaf: leaf[0], inputs))[1]
+
+    def idle(carry: PyTree, _: PyTree) -> Any:
+        return carry, jnp.zeros(shape.shape, shape.dtype)
+
+    return lax.scan(lambda carry, one: lax.cond(one[0], step, idle, carry, one[1]), start, (counted, inputs))

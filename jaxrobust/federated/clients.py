@@ -23,12 +23,12 @@ from jaxrobust.federated.state import Exchange, RoundState, Setup, rows_at
 
 
 def make_client(
-    setup: Setup, model: tuple[PyTree, PyTree, Array], batches: PyTree, key: Array, **attacker: Any
+    setup: Setup, model: tuple[PyTree, PyTree, Array], batches: PyTree, key: Array, **fields: Any
 ) -> Client:
     params, model_state, round_index = model
     optimizer = setup.client_optimizer and setup.client_optimizer(round_index)
     model_state = with_own_keys(model_state, key)
-    return Client(setup.loss_fn, params, batches, optimizer, key=key, model_state=model_state, **attacker)
+    return Client(setup.loss_fn, params, batches, optimizer, key=key, model_state=model_state, **fields)
 
 
 def model_of(state: RoundState) -> tuple[PyTree, PyTree, Array]:
@@ -54,17 +54,17 @@ def keywords_for(stage: Any, exchange: Exchange, *always: str) -> dict[str, Any]
 def train(
     setup: Setup, exchange: Exchange, count: int, work: Callable[..., Trained] | None, each: PyTree
 ) -> Exchange:
-    def one(model: Any, own: tuple[PyTree, Array, PyTree]) -> Trained:
-        batches, key, extra = own
-        client = make_client(setup, model, batches, key)
+    def one(model: Any, own: tuple[dict[str, Any], PyTree]) -> Trained:
+        fields, extra = own
+        client = make_client(setup, model, **fields)
         if work is None:
-            return client.fit(batches)
+            return client.fit(client.batches)
         result = work(client) if each is None else work(client, extra)
         if not isinstance(result, Trained):
             raise TypeError(f"work must return what client.fit does, got a {type(result).__name__}")
         return result
 
-    own = rows_at((exchange.batches, exchange.keys.clients, each), slice(count))
+    own = exchange.of_clients(slice(count)), rows_at(each, slice(count))
     trained = map_clients(one, model_of(exchange.state), own, setup.chunk_size, setup.mesh)
     return exchange._replace(updates=trained.update, losses=trained.loss, model_states=trained.model_state)
 

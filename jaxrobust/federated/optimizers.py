@@ -1,15 +1,17 @@
-"""Checks on the optimisers that a round is given."""
+"""The optimisers that a round is given: their checks, their step size, and FedProx's term."""
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxrobust.core.components.callables import names_parameter
-from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.stack.layout import PyTree, Real
 
 
 def checked_optimizer(name: str, optimizer: Any) -> optax.GradientTransformation:
@@ -40,3 +42,33 @@ def warn_of_restarting_schedule(optimizer: optax.GradientTransformation, params:
             "to schedule by round, pass client_optimizer=lambda round_index: optax.sgd(schedule(round_index))",
             stacklevel=3,
         )
+
+
+def step_size(
+    optimizer: optax.GradientTransformation, state: PyTree, params: PyTree, gradient: float = 1.0
+) -> Array:
+    """How far an optimiser steps now for each unit of a gradient. For SGD under any schedule, that is its rate."""
+
+    def change(value: float) -> Array:
+        filled = jax.tree.map(lambda leaf: jnp.full_like(leaf, value), params)
+        leaves = jax.tree.leaves(optimizer.update(filled, state, params)[0])
+        return jnp.concatenate([leaf.ravel().astype(float) for leaf in leaves])
+
+    return jnp.max(change(0.0) - change(gradient)) / gradient
+
+
+def proximal(mu: Real) -> optax.GradientTransformation:
+    """FedProx (Li et al. 2020): adds `mu` (X - G) to each gradient of a client at X, where G is the global model.
+
+    Put it first in the clients' optimiser: `client_optimizer=optax.chain(proximal(0.01), optax.sgd(0.1))`.
+    """
+    check_real("proximal", "mu", mu, least=0, below=jnp.inf)
+
+    def update(gradient: PyTree, start: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        def pulled(leaf: Array, own: Array, global_: Array) -> Array:
+            return leaf + jnp.asarray(mu, leaf.dtype) * (own - global_)
+
+        return jax.tree.map(pulled, gradient, params, start), start
+
+    # A client's optimiser starts afresh at G in every round, so its first state is G.
+    return optax.GradientTransformation(lambda params: params, update)

@@ -76,18 +76,19 @@ class Round:
         root_batch: PyTree = None,
         present: Mask = None,
         attackers: Mask = None,
+        local_steps: Array | None = None,
         **context: Any,
     ) -> tuple[RoundState, Info]:
         """Runs one round on a stack of batches, one for each client, and returns the next state and the metrics.
 
         `client_ids` says who the clients are in the population. `weights` are their example counts, which only the
         plain means use. `root_batch` is the server's own. `present` marks the clients that answer, and `attackers`
-        the Byzantine ones, at most `attack.f`; by default those are the last `attack.f`. Other keywords go to the
-        stages that need them.
+        the Byzantine ones, at most `attack.f`; by default those are the last `attack.f`. `local_steps` says how many of
+        its batches each client trains on. Other keywords go to the stages that need them.
         """
         exchange = self.begin(
             state, batches, key=key, client_ids=client_ids, weights=weights, root_batch=root_batch,
-            present=present, attackers=attackers, **context,
+            present=present, attackers=attackers, local_steps=local_steps, **context,
         )  # fmt: skip
         return self.finish(self.aggregate(self.attack(self.compress(self.train(exchange)))))
 
@@ -102,17 +103,18 @@ class Round:
             checked_mask("a round", name, given.pop(name), n) if name in given else None
             for name in ("present", "attackers")
         )
+        steps = _checked_steps(setup, given.pop("local_steps"), batches) if "local_steps" in given else None
         attack = self._attacker(state.params, batches)
         stages = (setup.rule, setup.sparsifier, setup.state_rule, attack)
         for name in given.keys() - {*KEYWORDS, *declared(stages)}:
-            refuse("a round", stages, name, [*KEYWORDS, "attackers", *declared(stages)])
+            refuse("a round", stages, name, [*KEYWORDS, "attackers", "local_steps", *declared(stages)])
         given |= {name: as_array(given[name]) for name in given.keys() & {"client_ids", "weights"}}
         self._check_ids(state, given.get("client_ids"), n)
         attackers = _checked_attackers(attack, attackers, present, n)
         context = server.server_context(setup, state, given.pop("root_batch", None), keys.root) | given
         if attackers is not None:  # some rules trust one row, and here no place is always honest
             context["trusted"] = jnp.argmax(~attackers if present is None else present & ~attackers)
-        return Exchange(state, state, batches, context, keys, present, attackers, {})
+        return Exchange(state, state, batches, context, keys, present, attackers, {}, steps=steps)
 
     def train(
         self, exchange: Exchange, work: Callable[..., Trained] | None = None, each: PyTree = None
@@ -231,3 +233,17 @@ def _checked_attackers(attack: Attacker | None, attackers: Any, present: Any, n:
             f"attackers marks {count} clients, but the attack has f={f}; raise f to the most there can be"
         )
     return jnp.asarray(attackers)
+
+
+def _checked_steps(setup: Setup, steps: Any, batches: PyTree) -> Array:
+    if setup.client_optimizer is None:
+        raise ValueError("local_steps needs FedAvg; pass client_optimizer to make_round")
+    (n, most), steps = jax.tree.leaves(batches)[0].shape[:2], as_array(steps)
+    is_whole = jnp.shape(steps) == (n,) and jnp.issubdtype(steps.dtype, jnp.integer)
+    if not is_whole or not (
+        is_traced(steps) or 1 <= np.min(np.asarray(steps)) <= np.max(np.asarray(steps)) <= most
+    ):
+        raise ValueError(
+            f"local_steps must be {n} whole numbers from 1 to {most}, one for each client; got {steps}"
+        )
+    return jnp.asarray(steps)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxrobust.core.components.checks import check_count, check_real
+from jaxrobust.core.components.checks import check_count, check_real, is_traced
 from jaxrobust.core.stack.layout import PyTree
 from jaxrobust.federated.data import ClientData
 
@@ -22,15 +24,16 @@ class Draw(NamedTuple):
     root_batch: PyTree
 
 
-class MaskedDraw(NamedTuple):
-    """As `Draw`, for a round in which attackers stand anywhere and clients may be absent."""
+class UnevenDraw(NamedTuple):
+    """As `Draw`, for a round in which attackers stand anywhere, or clients are absent or take unequal steps."""
 
     batches: PyTree
-    client_ids: Array
+    client_ids: Array | None
     weights: Array | None
     root_batch: PyTree
     present: Array | None
     attackers: Array | None
+    local_steps: Array | None
 
 
 def attackers_in_proportion(attackers: int, sampled: int, population: int) -> int:
@@ -40,7 +43,7 @@ def attackers_in_proportion(attackers: int, sampled: int, population: int) -> in
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampler:
-    """How a round is drawn. Each client's examples are drawn uniformly, with replacement.
+    """How a round is drawn. Each client's examples are drawn uniformly, with replacement, or in epochs.
 
     Args:
         batch_size: Examples in a batch.
@@ -54,6 +57,10 @@ class Sampler:
         weighted: Whether clients report their numbers of examples, which the plain means then use.
         dropout: The probability that a drawn client does not answer. With it, or with random attackers, the clients
             come in a random order.
+        local_epochs: Passes over a client's own examples, each in a new order; `over_epochs` sets it. The last batch
+            of a pass is filled up from that pass's start, and `local_steps` is the most steps of any client.
+        augment: A function `(batch, key) -> batch`, such as `CropFlip`, for each of the clients' batches. An
+            attacker's trigger goes on afterwards.
     """
 
     batch_size: int
@@ -63,16 +70,37 @@ class Sampler:
     attackers_per_round: int | Literal["random"] | None = None
     weighted: bool = False
     dropout: float = 0.0
+    local_epochs: int | None = None
+    augment: Callable[[PyTree, Array], PyTree] | None = None
 
     def __post_init__(self) -> None:
         counts = {"batch_size": 1, "local_steps": 1, "clients": 1, "attackers": 0, "attackers_per_round": 0}
-        for name, least in counts.items():
+        for name, least in (counts | {"local_epochs": 1}).items():
             if (value := getattr(self, name)) is not None and (name, value) != (
                 "attackers_per_round",
                 "random",
             ):
                 check_count("Sampler", name, value, least=least)
         check_real("Sampler", "dropout", self.dropout, least=0, below=1)
+        if self.local_epochs and (self.local_steps or 0) < self.local_epochs:
+            raise ValueError(
+                "local_epochs needs room for the largest client; use Sampler(...).over_epochs(data, epochs)"
+            )
+
+    def over_epochs(self, data: ClientData, epochs: int) -> "Sampler":
+        """This sampler, with each client making so many passes over its examples in `data`.
+
+        >>> data = ClientData.from_indices(jnp.arange(7), [[0, 1, 2, 3, 4], [5, 6]])
+        >>> Sampler(batch_size=2).over_epochs(data, 2).draw(data, jax.random.key(0)).local_steps.tolist()
+        [6, 2]
+        """
+        check_count("over_epochs", "epochs", epochs, least=1)
+        batches = math.ceil(int(np.max(data.sizes)) / self.batch_size)
+        # Rounded up by at most an eighth, so that splits with other seeds mostly share a compilation.
+        grain = 1 << max(batches.bit_length() - 4, 0)
+        return dataclasses.replace(
+            self, local_epochs=epochs, local_steps=epochs * (batches + -batches % grain)
+        )
 
     def _attackers_in_round(self, population: int) -> int:
         """How many attackers a round holds or, if that is random, the most."""
@@ -105,7 +133,26 @@ class Sampler:
         ids = jnp.concatenate([jax.random.permutation(honest_key, honest)[: clients - bad], attackers])
         return jax.random.permutation(jax.random.fold_in(key, 0x5AFE), ids) if self.dropout else ids
 
-    def draw(self, data: ClientData, key: Array) -> Draw | MaskedDraw:
+    def _draw_epochs(self, sizes: Array, key: Array) -> tuple[Array, Array]:
+        """For each client, the places of its batches' examples among its own, and its number of steps."""
+        assert self.local_epochs and self.local_steps
+        epochs, steps, width = self.local_epochs, jnp.arange(self.local_steps), self.batch_size
+        room = self.local_steps // epochs * width
+        if not is_traced(sizes) and (largest := int(np.max(sizes))) > room:
+            raise ValueError(
+                f"a client has {largest} examples, and an epoch room for {room}; call over_epochs again"
+            )
+
+        def one_client(size: Array, key: Array) -> tuple[Array, Array]:
+            shuffled = jax.vmap(lambda key: jax.random.permutation(key, room))(jax.random.split(key, epochs))
+            orders = jnp.take_along_axis(shuffled, jnp.argsort(shuffled >= size, stable=True), axis=1)
+            batches = -(-size // width)
+            within = (steps % batches * width)[:, None] + jnp.arange(width)[None]
+            return orders[(steps // batches % epochs)[:, None], within % size].ravel(), epochs * batches
+
+        return jax.vmap(one_client)(sizes, jax.random.split(key, len(sizes)))
+
+    def draw(self, data: ClientData, key: Array) -> Draw | UnevenDraw:
         """One round's clients and their batches, as a named tuple of the arguments of `Round.step`."""
         who_key, batch_key, root_key = jax.random.split(key, 3)
         ids = self._draw_clients(len(data.sizes), who_key)
@@ -117,14 +164,32 @@ class Sampler:
         def examples_at(indices: Array) -> PyTree:
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[indices], data.examples)
 
-        places = starts[:, None] + jax.random.randint(
-            batch_key, (len(sizes), math.prod(shape)), 0, sizes[:, None]
-        )
-        batches = examples_at(jnp.asarray(data.order)[places].reshape(len(sizes), *shape))
-        root = None if data.root is None else examples_at(jax.random.choice(root_key, data.root, shape))
+        steps = None
+        if self.local_epochs:
+            own, steps = self._draw_epochs(sizes, batch_key)
+        else:
+            own = jax.random.randint(batch_key, (len(sizes), math.prod(shape)), 0, sizes[:, None])
+        batches = examples_at(jnp.asarray(data.order)[starts[:, None] + own].reshape(len(sizes), *shape))
+        if self.augment is not None:
+            augment = jax.vmap(self.augment if self.local_steps is None else jax.vmap(self.augment))
+            batches = augment(
+                batches, jax.random.split(jax.random.fold_in(key, 0xA06), (len(sizes), *shape[:-1]))
+            )
+        root = None
+        if data.root is not None:
+            root = examples_at(
+                jax.random.choice(root_key, data.root, self._root_shape(len(data.root)) or shape)
+            )
         weights = sizes.astype(float) if self.weighted else None
         if ids is None or not (self.dropout or self.attackers_per_round == "random"):
-            return Draw(batches, ids, weights, root)
+            draw = Draw(batches, ids, weights, root)
+            return draw if steps is None else UnevenDraw(*draw, None, None, steps)
         answers = jax.random.uniform(jax.random.fold_in(key, 0xD209), ids.shape) >= self.dropout
         attackers = ids >= len(data.sizes) - self.attackers if self.attackers else None
-        return MaskedDraw(batches, ids, weights, root, answers if self.dropout else None, attackers)
+        return UnevenDraw(batches, ids, weights, root, answers if self.dropout else None, attackers, steps)
+
+    def _root_shape(self, examples: int) -> tuple[int, int] | None:
+        """In epochs, the server takes the steps of a client of its size."""
+        if not self.local_epochs:
+            return None
+        return self.local_epochs * math.ceil(examples / self.batch_size), self.batch_size

@@ -45,17 +45,6 @@ def server_context(setup: Setup, state: RoundState, root_batch: PyTree, key: Arr
     return context | {"server_update": update, "root_batch": batch}
 
 
-def server_rate(setup: Setup, state: RoundState) -> Array:
-    """How far the server steps now for a unit update. For SGD under any schedule, that is its rate."""
-
-    def change(value: float) -> Array:
-        gradient = jax.tree.map(lambda leaf: jnp.full_like(leaf, value), state.params)
-        leaves = jax.tree.leaves(setup.server_optimizer.update(gradient, state.optimizer, state.params)[0])
-        return jnp.concatenate([leaf.ravel().astype(float) for leaf in leaves])
-
-    return jnp.max(change(0.0) - change(1.0))
-
-
 def aggregate(setup: Setup, exchange: Exchange) -> Exchange:
     keywords = keywords_for(setup.rule, exchange, *ALWAYS_SUPPLIED) | {
         "key": exchange.keys.rule,

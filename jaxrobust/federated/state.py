@@ -39,7 +39,7 @@ class RoundState(NamedTuple):
 
     params: PyTree
     model_state: PyTree
-    optimizer: PyTree
+    optimizer: PyTree  # the server's; under SCAFFOLD, with the control variates beside it
     momentum: PyTree  # one row for each client of the population, or None
     sparsifier: PyTree
     attack: PyTree  # for attacks by training, the last global update, beside any state of their own
@@ -76,10 +76,18 @@ class Exchange(NamedTuple):
     losses: Any = None
     model_states: PyTree = None
     update: PyTree = None
+    steps: Array | None = None  # each client's number of local steps, if they differ
+    corrections: PyTree = None  # a stack, which each client adds to the gradients of its local steps
 
     @property
     def size(self) -> int:
         return len(self.keys.clients)
+
+    def of_clients(self, places: slice | Array) -> dict[str, PyTree]:
+        """The fields of `Client` that differ between the clients at these places."""
+        fields = {"batches": self.batches, "key": self.keys.clients, "steps": self.steps}
+        rows: dict[str, PyTree] = rows_at(fields | {"correction": self.corrections}, places)
+        return rows
 
 
 def rows_at(stack: PyTree, places: slice | Array) -> PyTree:
