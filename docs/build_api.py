@@ -21,6 +21,8 @@ MODULES = [
     "jaxrobust.experiments.datasets",
     "jaxrobust.experiments.models",
     "jaxrobust.experiments.splits",
+    "jaxrobust.experiments.tasks",
+    "jaxrobust.experiments.trained",
     "jaxrobust.experiments.results",
     "jaxrobust.experiments.report",
 ]
@@ -39,6 +41,7 @@ RECEIVED = {
         *("model_states", "update"),
     ],
     "Coalition": ["map", "forge"],
+    "TrainedModel": ["params", "model_state", "round", "predict", "outputs"],
 }
 # Type aliases and constants, which have no docstring of their own.
 NOTES = {

@@ -95,6 +95,9 @@ def _sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and count; train nothing.")] = False,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Do only part I of N, counted from 0.")] = "0/1",
     width: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs at once on a device.")] = None,
+    keep_models: Annotated[
+        bool, typer.Option("--keep-models", help="Save each run's final and best model.")
+    ] = False,
     retrain_stale: _RetrainStale = False,
     distributed: _Distributed = False,
     coordinator: _Coordinator = None,
@@ -115,7 +118,7 @@ def _sweep(
     unfinished = hosts.on_writer(find_unfinished, plan, out, retrain_stale)
     announce(plan, unfinished)
     if out is not None and not dry_run:
-        Sweep(plan, out, unfinished, retrain_stale).train()
+        Sweep(plan, out, unfinished, retrain_stale, keep_models).train()
         if plan.is_whole and hosts.is_writer():
             _show_tables(out)
         say(f"Results are in {out}; jaxrobust report makes tables and plots of them.")

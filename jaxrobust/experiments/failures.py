@@ -43,7 +43,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return (
             f"out of memory ({message or 'on the host'}). Lower --clients-per-round, --batch-size or "
-            "--local-steps, or a sweep's --width. With --momentum or error_feedback, which keep a row for "
+            "--local-steps, or a sweep's --width. With --momentum, error_feedback or scaffold, which keep a row for "
             "every client, lower --clients"
         )
     return f"{type(error).__name__}: {message}{_place_in_users_code(error)}"

@@ -1,4 +1,4 @@
-"""An nnx classifier as the functions that training and evaluation need. Only such a model imports nnx."""
+"""An nnx model as the functions that training and evaluation need. Only such a model imports nnx."""
 
 import dataclasses
 import functools
@@ -7,11 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import nnx
 
 from jaxrobust.core.components.callables import names_parameter
-from jaxrobust.experiments.data.datasets import Examples
 from jaxrobust.experiments.models.network import Network
 
 
@@ -28,14 +26,6 @@ class NNXNetwork(Network):
     def init(self, key: jax.Array, x: Any) -> tuple[Any, Any]:
         _, params, _, others = _split(self._build(key))
         return _arrays(params), _arrays(others) or None
-
-    def logits(self, params: Any, model_state: Any, x: jax.Array) -> Any:
-        return self._apply(params, model_state or {}, x, jax.random.key(0), train=False)[0]
-
-    def loss_and_state(self, params: Any, batch: Examples, *, model_state: Any, key: jax.Array) -> Any:
-        x, y = batch
-        logits, model_state = self._apply(params, model_state, x, key, train=True)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(), model_state
 
     def _build(self, key: jax.Array) -> Any:
         names = ("default", "params", "dropout")

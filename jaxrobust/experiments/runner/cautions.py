@@ -27,8 +27,21 @@ def cautions(simulation: SimulatedRun) -> list[str]:
         )
     if config.sparsify != NONE and simulation.bytes_per_client is None:
         warnings.append(f"{config.sparsify} has no message_bytes(layout), so bytes_sent is not given")
-    share = cohorts.real_share(settings)
-    return [f"Warning: {text}." for text in warnings] + ([share] if share else [])
+    if simulation.cell.mu and config.local_steps == 1 and not config.local_epochs:
+        warnings.append("with one local step fedprox is fedavg; raise --local-steps, or set --local-epochs")
+    if initial := simulation.initial():
+        warnings += [note.rstrip(".") for note in initial.notes]
+    remarks = [cohorts.real_share(settings), _direction(simulation)]
+    return [f"Warning: {text}." for text in warnings] + [remark for remark in remarks if remark]
+
+
+def _direction(simulation: SimulatedRun) -> str | None:
+    """Which way a user's metric is taken to improve, unless they have said so."""
+    if simulation.config.metric is None or ":better=" in simulation.config.metric:
+        return None
+    name, is_higher = simulation.score
+    taken, other = ("higher", "lower") if is_higher else ("lower", "higher")
+    return f"A {taken} {name} counts as better. If it is not, add :better={other} to --metric."
 
 
 class _Limit(NamedTuple):

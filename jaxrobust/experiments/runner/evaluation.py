@@ -1,42 +1,106 @@
-"""Accuracy on the validation, test and backdoor examples."""
+"""The task's metrics on the validation and test examples, and the backdoor's success."""
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.experiments.data.datasets import Examples
 from jaxrobust.experiments.models.network import Network
 from jaxrobust.experiments.runner.simulation import SimulatedRun
+from jaxrobust.experiments.tasks import Regression
 
 _CHUNK = 250
+_LOGITS_PER_CHUNK = 2**25  # A language model has a row of logits at every position.
+
+
+class Answers(NamedTuple):
+    """A row for each example."""
+
+    losses: Any
+    predictions: Any
+    measured: dict[str, Any]
+    outputs: Any
 
 
 def evaluate(simulation: SimulatedRun, params: Any, model_state: Any) -> dict[str, float]:
-    sets = {"val_accuracy": simulation.dataset.validation, "test_accuracy": simulation.dataset.test}
+    """The columns of metrics.csv. Those of a set without examples are NaN."""
+    dataset, model = simulation.dataset, jax.device_put((params, model_state))
+    test = _metrics(simulation, model, dataset.test)
+    is_held_out = len(dataset.validation.y) > 0
+    validation = (
+        _metrics(simulation, model, dataset.validation) if is_held_out else dict.fromkeys(test, math.nan)
+    )
+    if (name := simulation.score.name) not in test:
+        raise ValueError(
+            f"the task's metric is {name!r}, but its metrics() gives {', '.join(test)}; add it there"
+        )
+    columns = {}
+    for name in test:
+        columns |= {f"val_{name}": validation[name], f"test_{name}": test[name]}
     if simulation.backdoor_test is not None:
-        sets["backdoor_accuracy"] = simulation.backdoor_test
-    network = simulation.cell.program.network
-    params, model_state = jax.device_put((params, model_state))
-    return {column: accuracy(network, params, model_state, examples) for column, examples in sets.items()}
+        columns["backdoor_accuracy"] = _backdoor_accuracy(simulation, model, simulation.backdoor_test)
+    return columns
 
 
-def accuracy(network: Network, params: Any, model_state: Any, examples: Examples) -> float:
-    """The share classified rightly; NaN if there are no examples."""
-    total = len(examples.y)
-    if not total:
+def _metrics(simulation: SimulatedRun, model: Any, examples: Examples) -> dict[str, float]:
+    task, metric = simulation.network.task, simulation.metric
+    found = answers(
+        simulation.network, model, examples, simulation.dataset.classes, bool(metric and metric.wants_outputs)
+    )
+    targets, predictions = (_in_units(simulation, values) for values in (examples.y, found.predictions))
+    with np.errstate(over="ignore", invalid="ignore"):  # A run that diverges is a result.
+        metrics = {
+            name: float(value) for name, value in task.metrics(targets, predictions, found.measured).items()
+        }
+        loss = float(found.losses.mean(dtype=float))
+    if metric is not None:
+        outputs = found.outputs if found.outputs is None else _in_units(simulation, found.outputs)
+        counted = targets >= 0 if task.kind == "next-token" else slice(None)
+        arrays = {"targets": targets, "predictions": predictions, "outputs": outputs}
+        given = {name: None if array is None else array[counted] for name, array in arrays.items()}
+        metrics[metric.score.name] = metric(**given) if math.isfinite(loss) else math.nan
+    return metrics | {"loss": loss}
+
+
+def _backdoor_accuracy(simulation: SimulatedRun, model: Any, examples: Examples) -> float:
+    if not len(examples.y):
         return math.nan
+    found = answers(simulation.network, model, examples, simulation.dataset.classes)
+    targets, predictions = (_in_units(simulation, values) for values in (examples.y, found.predictions))
+    deviation = simulation.dataset.encoding.target_std
+    return float(np.mean(simulation.network.task.backdoor_succeeds(targets, predictions, deviation)))
+
+
+def _in_units(simulation: SimulatedRun, values: np.ndarray) -> np.ndarray:
+    if not isinstance(simulation.network.task, Regression):
+        return values
+    encoding = simulation.dataset.encoding
+    return np.asarray(values.astype(float) * encoding.target_std + encoding.target_mean)
+
+
+def answers(
+    network: Network, model: Any, examples: Examples, classes: int, with_outputs: bool = False
+) -> Answers:
+    total, positions = len(examples.y), examples.x.shape[1] if examples.x.dtype.kind == "i" else 1
+    size = int(np.clip(_LOGITS_PER_CHUNK // (positions * classes), 1, _CHUNK))
     # The last chunk wraps around, so that one compilation serves sets of any size.
-    chunks = (np.arange(start, start + _CHUNK) % total for start in range(0, total, _CHUNK))
-    labels = [np.asarray(_predict(network, params, model_state, examples.x[chunk])) for chunk in chunks]
-    return float(np.mean(np.concatenate(labels)[:total] == examples.y))
+    chunks = (np.arange(start, start + size) % total for start in range(0, total, size))
+    pieces = [
+        jax.device_get(_answer(network, with_outputs, model, examples.x[chunk], examples.y[chunk]))
+        for chunk in chunks
+    ]
+    whole: Answers = jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *pieces)
+    return whole
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(network: Network, params: Any, model_state: Any, x: jax.Array) -> jax.Array:
-    logits = network.logits(params, model_state, x)
-    # argmax calls NaN class 0, which would score a diverged model as a perfect backdoor.
-    return jnp.where(jnp.isfinite(logits).all(axis=-1), logits.argmax(axis=-1), -1)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _answer(network: Network, with_outputs: bool, model: Any, x: jax.Array, y: jax.Array) -> Answers:
+    task = network.task
+    outputs = task.aligned(network.outputs(*model, x), y.shape)
+    losses = jax.vmap(lambda output, target: network.mean_loss(output[None], target[None]))(outputs, y)
+    return Answers(
+        losses, task.predictions(outputs), task.measure(outputs, y), outputs if with_outputs else None
+    )

@@ -6,18 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrobust.experiments.failures import refusals
+from jaxrobust.experiments.models.weights import named_arrays
 from jaxrobust.experiments.runner.evaluation import evaluate
 from jaxrobust.experiments.runner.program import Log
 from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.settings import cohorts
 from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.experiments.store.models import StoredModel
 from jaxrobust.experiments.store.rounds import RoundRecord
 
 
 def measure(
     simulation: SimulatedRun, journal: Journal, done: int, model: Any, log: Log, seconds: float
 ) -> dict[str, Any]:
-    """The row of metrics.csv for the rounds in `log`, which go to the journal."""
+    """The row of metrics.csv for the rounds in `log`, which go to the journal with the model."""
     settings = simulation.config.model_dump()
     is_irregular = cohorts.is_irregular(settings)
     log = _in_order_of_ids(log) if is_irregular else log
@@ -31,10 +34,13 @@ def measure(
     has_news = counts_skips or log.rejected is not None or bool(log.info)
     journal.add_rounds(log.weights, byzantine_weights, _records(log, skipped, done) if has_news else [])
     tally, aggregated = journal.tally, byzantine_weights[~skipped]
+    with refusals():  # A user's task or metric runs here.
+        scores = evaluate(simulation, *model)
+    losses = {name: scores.pop(name) for name in ("val_loss", "test_loss")}
     row = {
         "round": done,
         "train_loss": loss,
-        **evaluate(simulation, *model),
+        **scores,
         "byzantine_weight": round(float(aggregated.mean()), 6) if len(aggregated) else math.nan,
         "train_seconds": round(journal.train_seconds + seconds, 6),
     }
@@ -43,7 +49,11 @@ def measure(
         row["bytes_sent"] = uploads * simulation.bytes_per_client
     if counts_skips:
         row["skipped_rounds"] = tally.skipped
-    return row if log.rejected is None else row | tally.detection(done)
+    row |= {} if log.rejected is None else tally.detection(done)
+    row |= losses  # Last, so that the columns of format 1 keep their places.
+    if journal.keeps_models:
+        journal.keep(row, StoredModel(named_arrays(*model), done, simulation.description))
+    return row
 
 
 def _in_order_of_ids(log: Log) -> Log:

@@ -15,6 +15,7 @@ from jaxrobust.experiments.settings.config import RunConfig, make_config
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.resolution import NONE, resolve, run_id
 from jaxrobust.experiments.settings.syntax import same_word
+from jaxrobust.experiments.store.score import Score
 from jaxrobust.federated.batching import program_shape, runs_that_fit
 from jaxrobust.federated.lanes import Lanes, device_mesh
 
@@ -25,6 +26,7 @@ class Run(NamedTuple):
     label: str
     config: RunConfig
     id: str
+    score: Score | None = None
 
 
 class Group(NamedTuple):
@@ -73,7 +75,7 @@ def make_plan(cells: Sequence[GridCell], shard: slice, width: int | None) -> Pla
                 room[shape] = width or min(fitting, _default_width())
             for remark in cautions(simulation):
                 plan.cautions.setdefault(remark, []).append(run.label)
-            members.setdefault(shape, []).append(run)
+            members.setdefault(shape, []).append(run._replace(score=simulation.score))
         except (Impossible, Broken) as error:
             plan.set_aside(run.label, error)
     plan.groups = [_group(alike, room[shape], mesh) for shape, alike in members.items()]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrobust import federated
@@ -30,6 +31,8 @@ class Program:
     data: Hashable
     chunk_size: int | None
     mesh: Mesh | None
+    has_controls: bool = False
+    start_from: Hashable = None  # Equal for the runs whose initial models have one structure.
 
 
 class Cell(NamedTuple):
@@ -48,6 +51,9 @@ class Cell(NamedTuple):
     attack_rounds: Any
     sparsifier: Any
     clients: Any
+    mu: Any = None
+    weight_decay: Any = None
+    clip_gradient: Any = None
 
 
 class Log(NamedTuple):
@@ -79,13 +85,7 @@ class Log(NamedTuple):
 @jax.jit
 def start(cell: Cell, examples: Examples) -> Any:
     """The state before the first round."""
-    program, key = cell.program, _keys(cell)[0]
-    params, model_state = program.network.init(key, examples.x[:1])
-    batches = program.sampler.draw(cell.clients._replace(examples=examples), key).batches
-    round_ = _make_round(cell, cell.lr, has_model_state=model_state is not None)
-    return _laid_out(
-        round_.init(params, batches, model_state=model_state, population=program.population), program
-    )
+    return _first_state(cell, examples, *cell.program.network.init(_keys(cell)[0], examples.x[:1]))
 
 
 @jax.jit
@@ -111,6 +111,25 @@ def advance(run: tuple[Cell, Any], examples: Examples, rounds: jax.Array) -> tup
     return _laid_out(state, cell.program), log
 
 
+@jax.jit
+def start_trained(run: tuple[Cell, Any], examples: Examples) -> Any:
+    """As `start`, from a trained model. Its leaves that are None start as usual."""
+    cell, trained = run
+    fresh = cell.program.network.init(_keys(cell)[0], examples.x[:1])
+    return _first_state(
+        cell, examples, *jax.tree.map(lambda leaf, given: leaf if given is None else given, fresh, trained)
+    )
+
+
+def _first_state(cell: Cell, examples: Examples, params: Any, model_state: Any) -> Any:
+    program = cell.program
+    batches = program.sampler.draw(cell.clients._replace(examples=examples), _keys(cell)[0]).batches
+    round_ = _make_round(cell, cell.lr, has_model_state=model_state is not None)
+    return _laid_out(
+        round_.init(params, batches, model_state=model_state, population=program.population), program
+    )
+
+
 def _laid_out(state: federated.RoundState, program: Program) -> federated.RoundState:
     """On a mesh, shard what is kept for each client and copy the rest, alike after every call."""
     mesh = program.mesh
@@ -118,7 +137,8 @@ def _laid_out(state: federated.RoundState, program: Program) -> federated.RoundS
         return state
 
     def place(path: Any, leaf: jax.Array) -> Any:
-        per_client = path[0].name in ("momentum", "sparsifier", "rule") and leaf.shape[:1] == (
+        names = {path[0].name, *(getattr(step, "key", None) for step in path[1:2])}
+        per_client = names & {"momentum", "sparsifier", "rule", "client_controls"} and leaf.shape[:1] == (
             program.population,
         )
         if per_client and any(size % mesh.size == 0 for size in leaf.shape):
@@ -136,10 +156,11 @@ def _keys(cell: Cell) -> jax.Array:
 
 def _make_round(cell: Cell, lr: jax.Array, *, has_model_state: bool) -> Any:
     program, is_fedavg = cell.program, cell.client_optimizer is not None
-    return federated.make_round(
+    optimizer = _with_terms(cell, (cell.client_optimizer or cell.server_optimizer)(learning_rate=lr))
+    round_ = federated.make_round(
         program.network.loss_and_state if has_model_state else program.network.loss,
-        cell.server_optimizer(learning_rate=cell.server_lr if is_fedavg else lr),
-        client_optimizer=cell.client_optimizer(learning_rate=lr) if is_fedavg else None,
+        cell.server_optimizer(learning_rate=cell.server_lr) if is_fedavg else optimizer,
+        client_optimizer=optimizer if is_fedavg else None,
         momentum=0.0 if cell.momentum is None else cell.momentum,
         rule=cell.rule,
         state_rule=cell.state_rule,
@@ -150,6 +171,18 @@ def _make_round(cell: Cell, lr: jax.Array, *, has_model_state: bool) -> Any:
         chunk_size=program.chunk_size,
         mesh=program.mesh,
     )
+    return federated.Scaffold(round_) if program.has_controls else round_
+
+
+def _with_terms(cell: Cell, optimizer: Any) -> Any:
+    """The optimiser that --lr belongs to, after what changes its gradients, in torch's order."""
+    terms = (
+        (optax.clip_by_global_norm, cell.clip_gradient),
+        (federated.proximal, cell.mu),
+        (optax.add_decayed_weights, cell.weight_decay),
+    )
+    before = [term(value) for term, value in terms if value is not None]
+    return optax.chain(*before, optimizer) if before else optimizer
 
 
 def _is_among(ranges: jax.Array, index: jax.Array) -> jax.Array:

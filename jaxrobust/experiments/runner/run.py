@@ -11,6 +11,7 @@ from jaxrobust.experiments.failures import Broken, explain
 from jaxrobust.experiments.hosts import on_writer
 from jaxrobust.experiments.runner.cautions import cautions
 from jaxrobust.experiments.runner.devices import announce_devices
+from jaxrobust.experiments.runner.initial import clean_run
 from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.runner.training import BatchTrainer
 from jaxrobust.experiments.settings import cohorts
@@ -18,7 +19,9 @@ from jaxrobust.experiments.settings.config import RunConfig
 from jaxrobust.experiments.settings.resolution import resolve, run_id
 from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.journal import Journal
+from jaxrobust.experiments.store.locks import FolderInUse, wait_until_free
 from jaxrobust.experiments.store.provenance import warn_of_edits
+from jaxrobust.experiments.store.score import Score
 from jaxrobust.federated.lanes import Lanes, device_mesh
 
 
@@ -29,27 +32,47 @@ def run_experiment(config: RunConfig, out: Path | None, *, retrain_stale: bool =
     folder = out or Path(storage.RUNS_FOLDER, identity)
     journal = Journal(folder, config, identity, alone=True, retrain_stale=retrain_stale)
     if on_writer(journal.final_metrics) is None:
-        _train(config, journal)
+        _train(config, journal, folder)
     else:
         console.say("This run has already finished.")
         on_writer(journal.tidy)
         on_writer(warn_of_edits, [(folder, config)])
     metrics = on_writer(journal.final_metrics)
     assert metrics is not None
-    console.say(console.summary(metrics))
+    score = Score.of(on_writer(storage.read_config, folder))
+    console.say(console.summary(metrics, score))
     if not math.isfinite(metrics["train_loss"]):
         console.say("The run diverged: its loss is not finite.")
+    elif not math.isfinite(metrics[score.test]):
+        console.say(f"The run diverged: its {score.name} is not finite.")
     console.say(f"Results are in {journal.folder}")
 
 
-def _train(config: RunConfig, journal: Journal) -> None:
+def pretrain(config: RunConfig, out: Path) -> None:
+    """Finish the clean run that `config` starts from, or wait for the process that is on it."""
+    clean, folder = clean_run(config, out)
+    journal = Journal(folder, clean, run_id(clean), alone=True, retrain_stale=True)
+    while on_writer(journal.final_metrics) is None:
+        try:
+            console.say(f"Training the clean model in {folder}")
+            _train(clean, journal, out)
+        except FolderInUse:
+            console.say("Another process is training it, so this one waits.")
+            on_writer(wait_until_free, folder)
+
+
+def _train(config: RunConfig, journal: Journal, out: Path) -> None:
     mesh = device_mesh()
     simulation = SimulatedRun(config, mesh if mesh.size > 1 else None)
     simulation.trace()
     remarks = cautions(simulation)
+    if config.pretrain_rounds:
+        clean_run(config, out)  # Its settings are checked too before anything is created.
     with contextlib.ExitStack() as held:
-        if not on_writer(journal.claim, held):
+        if not on_writer(journal.claim, held, simulation.score):
             return
+        if config.pretrain_rounds:
+            pretrain(config, out)
         announce_devices()
         clients = cohorts.describe_clients(config.model_dump())
         console.say(
@@ -58,8 +81,10 @@ def _train(config: RunConfig, journal: Journal) -> None:
         for remark in remarks:
             console.say(remark)
         with console.progress_bar(config.rounds) as on_rounds:
-            trainer = BatchTrainer(Lanes(1, mesh), on_rounds, lambda row: console.say(console.describe(row)))
+            trainer = BatchTrainer(
+                Lanes(1, mesh), on_rounds, lambda row: console.say(console.describe(row, simulation.score))
+            )
             try:
-                trainer.train([simulation], {0: journal})
+                trainer.train([simulation], {0: journal}, out)
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 raise Broken(f"training failed: {explain(error)}") from None

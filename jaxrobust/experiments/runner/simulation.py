@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,20 +13,25 @@ from jaxrobust import federated
 from jaxrobust.attacks import TrainingAttack
 from jaxrobust.core.components.component import declared
 from jaxrobust.core.components.composition import AttackChain
-from jaxrobust.experiments.data.datasets import Dataset, Examples, load_dataset
+from jaxrobust.experiments.data.datasets import Dataset, Examples
 from jaxrobust.experiments.failures import Impossible, refusals
-from jaxrobust.experiments.models.classifiers import client_chunk
 from jaxrobust.experiments.runner import program, stages
+from jaxrobust.experiments.runner.chunks import clients_at_once
+from jaxrobust.experiments.runner.dealing import deal
+from jaxrobust.experiments.runner.initial import Initial, clean_run, read_initial
+from jaxrobust.experiments.runner.objective import build_metric
 from jaxrobust.experiments.runner.trigger_check import trains_on
-from jaxrobust.experiments.settings import catalogue, cohorts
+from jaxrobust.experiments.settings import cohorts, files
 from jaxrobust.experiments.settings.config import RunConfig
 from jaxrobust.experiments.settings.format_1 import is_ours
 from jaxrobust.experiments.settings.resolution import wants_root
-from jaxrobust.experiments.settings.syntax import parse_rounds, parse_stage
+from jaxrobust.experiments.settings.syntax import parse_rounds
+from jaxrobust.experiments.settings.training import Algorithm
+from jaxrobust.experiments.store.models import Description
+from jaxrobust.experiments.store.score import Score
 from jaxrobust.federated.batching import shapes_of
 from jaxrobust.sparsify.budget import declared_bytes
 
-_load_dataset = functools.lru_cache(maxsize=4)(load_dataset)
 _watched: dict[tuple[Any, ...], bool] = {}
 
 
@@ -33,31 +39,58 @@ class SimulatedRun:
     """Everything that one run needs. With a mesh, its rounds shard the clients."""
 
     def __init__(self, config: RunConfig, mesh: Mesh | None = None) -> None:
-        self.config = config
-        self.dataset = _load_dataset(
-            config.dataset, data_dir=config.data_dir, validation_fraction=config.validation_fraction
-        )
+        assert config.algorithm is not None
+        self.config, self.dataset = config, files.dataset_of(config)
         with refusals():
+            self.network = stages.build_network(*_model_settings(config, self.dataset), config.loss)
+            self.metric = None if config.metric is None else build_metric(config.metric, self.network.task)
             attackers = cohorts.most_attackers(config.model_dump())
             attack, self._backdoor = stages.build_attack(config.attack, attackers, self.dataset)
             rounds = config.attack_rounds if attack is not None else None
+            algorithm = stages.build_algorithm(config.algorithm)
+            rule, state_rule = stages.build_rule(config.rule), stages.build_rule(config.state_rule)
+            sparsifier = stages.build_sparsifier(config.sparsify)
+            keeps_root = wants_root(config) or "root_batch" in declared(
+                (rule, state_rule, attack, sparsifier)
+            )
+            clients = deal(config, self.dataset, keeps_root)
             self.cell = program.Cell(
-                program=self._program(mesh),
+                program=self._program(algorithm, clients, mesh),
                 seed=np.uint32(config.seed),
                 lr=config.lr,
                 server_lr=config.server_lr,
                 momentum=config.momentum or None,  # So that no memory is kept for it.
                 server_optimizer=stages.build_optimizer(config.server_optimizer),
                 client_optimizer=config.client_optimizer and stages.build_optimizer(config.client_optimizer),
-                rule=stages.build_rule(config.rule),
-                state_rule=stages.build_rule(config.state_rule),
+                rule=rule,
+                state_rule=state_rule,
                 attack=attack,
                 attack_rounds=rounds and np.array(parse_rounds(rounds, config.rounds), np.int32),
-                sparsifier=stages.build_sparsifier(config.sparsify),
-                clients=None,
+                sparsifier=sparsifier,
+                clients=clients,
+                mu=algorithm.mu,
+                weight_decay=config.weight_decay or None,
+                clip_gradient=config.clip_gradient,
             )
-            keeps_root = wants_root(config) or "root_batch" in declared(self.cell)
-            self.cell = self.cell._replace(clients=_deal(config, self.dataset, keeps_root))
+
+    @property
+    def score(self) -> Score:
+        task = self.network.task
+        return self.metric.score if self.metric else Score(task.metric, task.higher_is_better)
+
+    @functools.cached_property
+    def description(self) -> Description:
+        return describe(self.config)
+
+    def initial(self, out: Path | None = None) -> Initial | None:
+        """The trained model to start from. That of a clean run lies in `out`, and counts only if that is given."""
+        if self.config.pretrain_rounds and out is not None:
+            path = clean_run(self.config, out)[1]
+        elif self.config.init_from:
+            path = Path(self.config.init_from).expanduser()
+        else:
+            return None
+        return read_initial(path, self.model_shapes, self.description.encoding)
 
     def trace(self) -> Any:
         """The training program's jaxpr. Every bound is checked on the way, and nothing is computed."""
@@ -109,7 +142,9 @@ class SimulatedRun:
             if sampler.local_steps is None
             else (sampler.local_steps, sampler.batch_size)
         )
-        drawn = np.random.default_rng(0).choice(np.flatnonzero(y != backdoor.poison.target), shape)
+        drawn = np.random.default_rng(0).choice(
+            np.flatnonzero(y.reshape(len(y), -1)[:, -1] != backdoor.poison.target), shape
+        )
         params, model_state = jax.jit(network.init)(key, x[:1])
         client = federated.Client(
             network.loss if model_state is None else network.loss_and_state,
@@ -126,10 +161,8 @@ class SimulatedRun:
     @functools.cached_property
     def model_shapes(self) -> tuple[Any, Any]:
         """Those of the parameters and of the model's state."""
-        network, x = self.cell.program.network, self.dataset.train.x[:1]
         with refusals():
-            shapes: tuple[Any, Any] = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), x)
-        return shapes
+            return self.network.shapes(self.dataset.train.x[:1])
 
     @functools.cached_property
     def bytes_per_client(self) -> int | None:
@@ -142,47 +175,49 @@ class SimulatedRun:
         state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model_state))
         return int(update_bytes + state_bytes)
 
-    def _program(self, mesh: Mesh | None) -> program.Program:
-        config = self.config
-        network = stages.build_network(config.model, self.dataset.classes, self.dataset.train.x.shape[1:])
+    def _program(self, algorithm: Algorithm, clients: Any, mesh: Mesh | None) -> program.Program:
+        config, is_local = self.config, algorithm.trains_locally
         is_sampled = config.clients_per_round != config.clients
         is_drawn = is_sampled or config.byzantine_per_round == cohorts.RANDOM
+        sampler = federated.Sampler(
+            batch_size=config.batch_size,
+            local_steps=config.local_steps if is_local else None,
+            clients=config.clients_per_round if is_sampled else None,
+            attackers=config.byzantine,
+            attackers_per_round=config.byzantine_per_round if is_drawn else None,
+            weighted=config.weighted,
+            dropout=config.dropout,
+            augment=stages.build_augmentation(config.augment, self.dataset),
+        )
+        batch = Examples(
+            *(
+                jax.ShapeDtypeStruct((config.batch_size, *part.shape[1:]), part.dtype)
+                for part in self.dataset.train
+            )
+        )
+        cohort = config.clients_per_round or config.clients
         return program.Program(
-            network=network,
-            sampler=federated.Sampler(
-                batch_size=config.batch_size,
-                local_steps=config.local_steps if config.algorithm == "fedavg" else None,
-                clients=config.clients_per_round if is_sampled else None,
-                attackers=config.byzantine,
-                attackers_per_round=config.byzantine_per_round if is_drawn else None,
-                weighted=config.weighted,
-                dropout=config.dropout,
-            ),
+            network=self.network,
+            sampler=sampler.over_epochs(clients, config.local_epochs) if config.local_epochs else sampler,
             population=config.clients,
             knowledge=config.knowledge,
             schedule=stages.build_schedule(config.schedule, config.rounds),
-            data=(config.dataset, config.data_dir, config.validation_fraction),
-            chunk_size=client_chunk(network.module, fedavg=config.algorithm == "fedavg"),
+            data=(config.dataset, *files.data_options(config).values()),
+            chunk_size=clients_at_once(self.network, self.model_shapes, batch, cohort, fedavg=is_local),
             mesh=mesh,
+            has_controls=algorithm.has_controls,
+            start_from=bool(config.pretrain_rounds) or config.init_from,
         )
 
 
-def _deal(config: RunConfig, dataset: Dataset, keeps_root: bool) -> Any:
-    """Which training examples each client and the server hold. The examples themselves are left out."""
-    rng, total = np.random.default_rng(config.seed), len(dataset.train.y)
-    if (config.root_size or 0) >= total:
-        raise ValueError(f"--root-size {config.root_size} leaves none of the {total} examples; lower it")
-    root = rng.choice(total, config.root_size or 0, replace=False)
-    pool = np.setdiff1d(np.arange(total), root)
-    if len(root):
-        owners = None if dataset.client_ids is None else dataset.client_ids[pool]
-        train = Examples(dataset.train.x[pool], dataset.train.y[pool])
-        dataset = dataclasses.replace(dataset, train=train, client_ids=owners)
-    sharing = config.byzantine if config.attacker_data == "shared" else 0
-    split = catalogue.look_up(catalogue.SPLIT, parse_stage(config.split))
-    shares = split.factory(dataset, clients=config.clients - sharing, rng=rng, **split.arguments)
-    indices = [pool[share] for share in shares] + [pool] * sharing
-    data = federated.ClientData.from_indices(
-        np.arange(total), indices, root=root if keeps_root and len(root) else None
+def describe(config: RunConfig) -> Description:
+    dataset = files.dataset_of(config)
+    model, classes, shape, tokens, task = _model_settings(config, dataset)
+    return Description(
+        model, task, classes, tokens, shape, dataset.train.x.dtype.name, dataset.encoding.to_json()
     )
-    return data._replace(examples=None)
+
+
+def _model_settings(config: RunConfig, dataset: Dataset) -> tuple[str, int, tuple[int, ...], int | None, str]:
+    shape = dataset.train.x.shape[1:]
+    return config.model, dataset.classes, shape, dataset.token_count, config.task or dataset.task

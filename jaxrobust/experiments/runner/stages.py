@@ -13,11 +13,13 @@ from jaxrobust.core.components.stages import as_rule, as_sparsifier
 from jaxrobust.experiments.data.backdoors import OWN, TRIGGERS, ScoredBackdoor, declared
 from jaxrobust.experiments.data.datasets import Dataset
 from jaxrobust.experiments.models.network import Network
+from jaxrobust.experiments.runner.objective import build_loss, build_task
 from jaxrobust.experiments.settings import catalogue
 from jaxrobust.experiments.settings.catalogue import Choice, accepts, look_up
 from jaxrobust.experiments.settings.optimizers import check_optimizer, check_schedule
 from jaxrobust.experiments.settings.resolution import NONE, choices
 from jaxrobust.experiments.settings.syntax import parse_stage
+from jaxrobust.experiments.settings.training import Algorithm
 
 
 def build_rule(text: str) -> Any:
@@ -95,22 +97,45 @@ def _schedule(text: str) -> Callable[..., Any]:
     return schedule
 
 
+def build_algorithm(text: str) -> Algorithm:
+    choice = look_up(catalogue.ALGORITHM, parse_stage(text))
+    algorithm: Algorithm = choice.factory(**choice.arguments)
+    return algorithm
+
+
+def build_augmentation(text: str, dataset: Dataset) -> Any:
+    """Ours are made for the data set. A user's own is the function `(batch, key) -> batch` itself."""
+    if text == NONE:
+        return None
+    choice = look_up(catalogue.AUGMENTATION, parse_stage(text))
+    return _instance(choice) if "." in choice.name else choice.factory(dataset, **choice.arguments)
+
+
 @functools.cache
-def build_network(text: str, classes: int, input_shape: tuple[int, ...]) -> Network:
+def build_network(
+    text: str,
+    classes: int,
+    input_shape: tuple[int, ...],
+    tokens: int | None = None,
+    task: str = "classification",
+    loss: str | None = None,
+) -> Network:
     choice = look_up(catalogue.MODEL, parse_stage(text))
+    aims = build_task(task), None if loss is None else build_loss(loss)
     supplied: dict[str, Any] = {"classes": classes} if accepts(choice.factory, "classes") else {}
+    supplied |= {"tokens": tokens} if catalogue.takes_tokens(choice.factory) else {}
     if catalogue.is_nnx(choice.factory):
         from jaxrobust.experiments.models.nnx_network import NNXNetwork
 
         supplied |= {"input_shape": input_shape} if accepts(choice.factory, "input_shape") else {}
-        return NNXNetwork(functools.partial(choice.factory, **choice.arguments, **supplied))
-    module = choice.factory(**choice.arguments, **supplied)
+        return NNXNetwork(functools.partial(choice.factory, **supplied | choice.arguments), *aims)
+    module = choice.factory(**supplied | choice.arguments)
     if not (hasattr(module, "init") and hasattr(module, "apply")):
         raise TypeError(
             f"{choice.name} gives neither a linen module nor an nnx one that the run can seed; "
             "an nnx model has to take rngs, as in __init__(self, classes, input_shape, *, rngs)"
         )
-    return Network(module)
+    return Network(module, *aims)
 
 
 def _instance(choice: Choice) -> Any:

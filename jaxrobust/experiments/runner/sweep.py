@@ -11,12 +11,13 @@ from jaxrobust.experiments.failures import explain
 from jaxrobust.experiments.hosts import on_writer
 from jaxrobust.experiments.runner.devices import announce_devices
 from jaxrobust.experiments.runner.plan import Group, Plan, Run
+from jaxrobust.experiments.runner.run import pretrain
 from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.runner.training import BatchTrainer
 from jaxrobust.experiments.settings.config import SETTINGS, later_defaults
-from jaxrobust.experiments.store import provenance, staleness, storage
+from jaxrobust.experiments.store import models, provenance, staleness, storage
 from jaxrobust.experiments.store.journal import Journal
-from jaxrobust.experiments.store.locks import FolderInUse, locked
+from jaxrobust.experiments.store.locks import FolderInUse, locked, wait_until_free
 from jaxrobust.experiments.store.results import StoredRun, read_run, with_staleness
 
 
@@ -55,9 +56,13 @@ def announce(plan: Plan, unfinished: set[str]) -> None:
 class Sweep:
     """A plan and the folder that it fills."""
 
-    def __init__(self, plan: Plan, out: Path, unfinished: set[str], retrain_stale: bool) -> None:
+    def __init__(
+        self, plan: Plan, out: Path, unfinished: set[str], retrain_stale: bool, keep_models: bool = False
+    ) -> None:
         self._plan, self._out, self._unfinished = plan, out, set(unfinished)
-        self._journal = functools.partial(_journal, out=out, retrain_stale=retrain_stale)
+        self._journal = functools.partial(
+            _journal, out=out, retrain_stale=retrain_stale, keep_models=keep_models
+        )
         self._failures = list(plan.broken)
         self._finished: dict[tuple[Path, int], StoredRun] = {}
 
@@ -67,6 +72,9 @@ class Sweep:
         if rounds:
             announce_devices()
         on_writer(self._prepare_folder)
+        for run in self._left_of(self._plan.runs):
+            if run.config.pretrain_rounds:
+                self._pretrain(run)
         with progress_bar(rounds) as on_rounds:
             shared = []
             for group in _groups_left(self._plan, self._unfinished):
@@ -98,22 +106,30 @@ class Sweep:
             self._out.mkdir(parents=True, exist_ok=True)
             with locked(self._out, wait=True):
                 staleness.record(self._out, sources)
-        for run in self._plan.runs:
-            self._journal(run).tidy()
+        journals = [self._journal(run) for run in self._plan.runs]
+        for journal in journals:
+            journal.tidy()
+        finished = [one for one in journals if one.keeps_models and one.run_id not in self._unfinished]
+        if bare := [one for one in finished if not (one.folder / models.FILES["final"]).exists()]:
+            say(
+                f"Warning: {_count(len(bare), 'run')} finished without --keep-models, so no model is kept of "
+                f"{bare[0].folder} or its like. To get them, sweep into another --out."
+            )
+
+    def _pretrain(self, run: Run) -> None:
+        try:
+            pretrain(run.config, self._out)
+        except UserError as error:
+            self._failures.append((run.label, f"its clean run failed: {error}"))
+            self._unfinished.remove(run.id)
 
     def _left_of(self, batch: Sequence[Run]) -> list[Run]:
         return [run for run in batch if run.id in self._unfinished]
 
     def _wait_for(self, run: Run) -> None:
-        """Until the process that holds the run has finished it or has died."""
-
-        def wait() -> None:
-            with locked(self._journal(run).folder, wait=True):
-                pass
-
         say(f"Waiting for another process, which has {run.label or run.id}.")
         try:
-            on_writer(wait)
+            on_writer(wait_until_free, self._journal(run).folder)
         except FolderInUse as error:
             self._failures.append((run.label, str(error)))
             self._unfinished.remove(run.id)
@@ -127,7 +143,7 @@ class Sweep:
             for run in self._left_of(batch):
                 with contextlib.suppress(FolderInUse):
                     journal = self._journal(run)
-                    if on_writer(journal.claim, held):
+                    if on_writer(journal.claim, held, run.score):
                         journals[batch.index(run)] = journal
                     else:
                         on_rounds(run.config.rounds)
@@ -135,7 +151,7 @@ class Sweep:
             if not journals:
                 return
             try:
-                trainer.train([SimulatedRun(run.config) for run in batch], journals)
+                trainer.train([SimulatedRun(run.config) for run in batch], journals, self._out)
             except OSError:
                 raise  # A full disk would fail every later run too.
             except Exception as error:
@@ -146,7 +162,7 @@ class Sweep:
         on_writer(self._write_results)
         for lane, journal in journals.items():
             if metrics := on_writer(journal.final_metrics):
-                say(f"{batch[lane].label}  {describe(metrics)}")
+                say(f"{batch[lane].label}  {describe(metrics, journal.score)}")
 
     def _write_results(self) -> None:
         """One row for each finished run in the folder, other shards' and earlier grids' included."""
@@ -179,9 +195,11 @@ class Sweep:
         return self._finished.setdefault(key, run) if run.has_ended else None
 
 
-def _journal(run: Run, out: Path, retrain_stale: bool) -> Journal:
+def _journal(run: Run, out: Path, retrain_stale: bool, keep_models: bool = False) -> Journal:
     folder = out / storage.RUNS_FOLDER / run.id
-    return Journal(folder, run.config, run.id, alone=False, retrain_stale=retrain_stale)
+    return Journal(
+        folder, run.config, run.id, alone=False, retrain_stale=retrain_stale, keep_models=keep_models
+    )
 
 
 def _groups_left(plan: Plan, unfinished: set[str]) -> list[Group]:

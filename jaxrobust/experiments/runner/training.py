@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,14 +31,26 @@ class BatchTrainer:
     ) -> None:
         self._lanes, self._on_rounds, self._on_evaluation = lanes, on_rounds, on_evaluation
         self._start, self._advance = lanes.map(program.start), lanes.map(program.advance)
+        self._start_trained = lanes.map(program.start_trained)
         self._rounds_per_call = 1
 
-    def train(self, simulations: Sequence[SimulatedRun], journals: Mapping[int, Journal]) -> None:
-        """Finish the runs whose lane has a journal. The others only hold their places in the batch."""
+    def train(
+        self, simulations: Sequence[SimulatedRun], journals: Mapping[int, Journal], out: Path | None = None
+    ) -> None:
+        """Finish the runs whose lane has a journal. The others only hold their places in the batch.
+
+        `out` is the folder in which the runs' clean models lie, if they start from such.
+        """
         lanes = self._lanes
         cells = lanes.stack([simulation.cell for simulation in simulations])
         examples = lanes.share(simulations[0].dataset.train)
-        fresh = jax.block_until_ready(self._start(cells, examples))
+        # A finished run's clean model may be gone, so another lane's stands in for it.
+        starts = {lane: on_writer(simulations[lane].initial, out) for lane in journals}
+        if first := next(iter(starts.values())):
+            trained = lanes.stack([(starts.get(lane) or first).model for lane in range(len(simulations))])
+            fresh = jax.block_until_ready(self._start_trained((cells, trained), examples))
+        else:
+            fresh = jax.block_until_ready(self._start(cells, examples))
         # Zero rounds: this compiles the program outside the clock.
         fresh, _ = jax.block_until_ready(self._advance((cells, fresh), examples, np.int32(0)))
         states = lanes.unstack(fresh)

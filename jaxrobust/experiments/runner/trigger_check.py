@@ -25,16 +25,19 @@ def trains_on(attack: Any, poison: Any, client: federated.Client) -> bool:
         attacker = dataclasses.replace(client, loss_fn=watched, index=index)
         return attack.train(attacker), attacker.poisoned(poison)
 
-    clean = Examples(
-        *(np.reshape(part, (-1, *part.shape[client.batches.y.ndim :])) for part in client.batches)
-    )
+    clean = _unbatched(client.batches, client)
     expected = _fingerprints(_shown(poison, clean.x), poison.target)
     for index in range(client.attackers):
         _, parts = jax.block_until_ready(train(np.int32(index)))
         if type(poison) is attacks.DistributedTrigger:  # Its parts together are the whole.
-            expected |= _fingerprints(*parts)
+            expected |= _fingerprints(*_unbatched(parts, client))
     jax.effects_barrier()
     return bool(seen & expected - _fingerprints(*clean))
+
+
+def _unbatched(batches: Any, client: federated.Client) -> Examples:
+    axes = 1 if client.optimizer is None else 2
+    return Examples(*(np.reshape(part, (-1, *part.shape[axes:])) for part in batches))
 
 
 def _shown(poison: Any, x: np.ndarray) -> Any:
@@ -42,7 +45,7 @@ def _shown(poison: Any, x: np.ndarray) -> Any:
 
 
 def _fingerprints(x: Any, y: Any) -> set[bytes]:
-    labels = np.ravel(y) if np.ndim(y) else np.full(len(x), y)
+    labels = np.reshape(y, (len(x), -1))[:, -1] if np.ndim(y) else np.full(len(x), y, np.float32)
     # In half precision, since compiled and eager arithmetic may round differently.
     rows = np.reshape(np.asarray(x), (len(labels), -1)).astype(jnp.bfloat16).astype(float)
     return {row.tobytes() for row in np.column_stack([rows, labels])}

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flax import linen
 
@@ -18,6 +18,8 @@ from jaxrobust.experiments.settings import format_1
 from jaxrobust.experiments.settings.optimizers import OPTIMIZERS, SCHEDULES
 from jaxrobust.experiments.settings.parameters import REQUIRED, Parameter, bind, parameters_of, signature
 from jaxrobust.experiments.settings.syntax import StageText, choose, format_stage, same_word
+from jaxrobust.experiments.settings.training import ALGORITHMS, AUGMENTATIONS
+from jaxrobust.experiments.tasks import TASKS, Task
 
 # What a stage is handed at each step, and so never by the user.
 _CONTEXT = ("key", "against", "rule_state", "server_update", "params", "client_ids", "weights", "n")
@@ -31,7 +33,7 @@ class Kind(NamedTuple):
     noun: str
     names: Mapping[str, Callable[..., Any]]
     supplied: tuple[str, ...]
-    takes_input: bool = True  # Whether a function of this kind has the run's data as first argument.
+    inputs: int = 1  # How many of a function's first arguments are the run's data.
     aliases: Mapping[str, StageText] = {}
     context: tuple[str, ...] = ()  # Supplied too, unless a function shows that it means a hyperparameter.
 
@@ -52,10 +54,20 @@ ATTACK = Kind(
 )
 SPARSIFIER = Kind("sparsifier", _components(jr.Sparsifier), (*_CONTEXT, "compressor"), context=_LATER_CONTEXT)
 SPLIT = Kind("split", SPLITS, ("clients", "rng"))
-MODEL = Kind("model", MODELS, ("classes", "parent", "name"), takes_input=False)
-OPTIMIZER = Kind("optimizer", OPTIMIZERS, ("learning_rate",), takes_input=False)
-SCHEDULE = Kind("schedule", SCHEDULES, (), takes_input=False)
+MODEL = Kind("model", MODELS, ("classes", "parent", "name"), inputs=0)
+OPTIMIZER = Kind("optimizer", OPTIMIZERS, ("learning_rate",), inputs=0)
+SCHEDULE = Kind("schedule", SCHEDULES, (), inputs=0)
 TRIGGER = Kind("trigger", TRIGGERS, ())
+ALGORITHM = Kind("algorithm", ALGORITHMS, (), inputs=0)
+AUGMENTATION = Kind("augmentation", AUGMENTATIONS, ("key",))
+TASK = Kind("task", TASKS, (), inputs=0)
+LOSS = Kind("loss", {}, (), inputs=2)
+# A metric names what it wants, in our words or in scikit-learn's, so that no order of arguments can be mistaken.
+OF_A_METRIC = {name: name for name in ("targets", "predictions", "outputs")} | {
+    "y_true": "targets",
+    "y_pred": "predictions",
+}
+METRIC = Kind("metric", {}, tuple(OF_A_METRIC), inputs=0)
 
 
 class Choice(NamedTuple):
@@ -93,6 +105,11 @@ class Choice(NamedTuple):
 def look_up(kind: Kind, stage: StageText, **defaults: Any) -> Choice:
     if "." in stage.name:
         factory = _import(stage.name)
+        _check_own(kind, stage.name, factory)
+    elif not kind.names:
+        raise UserError(
+            f"a {kind.noun} is a function that you name with its module, as in my_module.{stage.name}"
+        )
     else:
         stage = _without_alias(kind, stage)
         factory = kind.names[stage.name]
@@ -110,11 +127,15 @@ def settable(
 ) -> dict[str, Parameter]:
     """The parameters that a stage's text may set. A backdoor has those of its trigger too."""
     hidden = kind.supplied
-    if kind.takes_input and not inspect.isclass(factory):
-        hidden += tuple(inspect.signature(factory).parameters)[:1]
+    if not inspect.isclass(factory):
+        hidden += tuple(inspect.signature(factory).parameters)[: kind.inputs]
     if kind is MODEL and is_nnx(factory):
         hidden += ("rngs", "input_shape")
+    if kind is MODEL and takes_tokens(factory) and not any(same_word(key, "tokens") for key in typed):
+        hidden += ("tokens",)
     parameters = parameters_of(factory, hidden)
+    if kind is METRIC:
+        parameters |= {"better": Parameter((Literal["higher", "lower"],), None)}
     if not inspect.isclass(factory):  # A class gets its context in a step, so its fields are its own.
         parameters = {
             name: parameter
@@ -154,6 +175,12 @@ def accepts(factory: Callable[..., Any], keyword: str) -> bool:
     return keyword in signature(factory).parameters
 
 
+def takes_tokens(model: Callable[..., Any]) -> bool:
+    """Whether the run tells the model its vocabulary's size. One with a number as its default has its own."""
+    tokens = signature(model).parameters.get("tokens")
+    return tokens is not None and tokens.default is None
+
+
 def is_nnx(model: Callable[..., Any]) -> bool:
     """Such a model is built with its random streams, where a linen module gets them when it is called."""
     rngs = signature(model).parameters.get("rngs")
@@ -169,6 +196,19 @@ def _without_alias(kind: Kind, stage: StageText) -> StageText:
         if any(same_word(key, fixed) for key in stage.arguments):
             raise UserError(f"{name} has its own {fixed}; to choose another, write {real.name}:{fixed}=...")
     return StageText(real.name, real.arguments | stage.arguments)
+
+
+def _check_own(kind: Kind, name: str, factory: Callable[..., Any]) -> None:
+    if kind is TASK and not (inspect.isclass(factory) and issubclass(factory, tuple(TASKS.values()))):
+        raise UserError(
+            f"{name} is no task; subclass Classification, Regression or NextToken of {Task.__module__}"
+        )
+    if kind is METRIC and not any(accepts(factory, keyword) for keyword in OF_A_METRIC):
+        raise UserError(
+            f"{name} does not say what it takes; name its parameters targets, and predictions or outputs"
+        )
+    if kind is ALGORITHM:
+        raise UserError(f"unknown algorithm {name!r}; {suggest(name, kind.names)}")
 
 
 def _import(path: str) -> Callable[..., Any]:

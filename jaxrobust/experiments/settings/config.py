@@ -71,7 +71,9 @@ class RunConfig(BaseModel):
     categorical_columns: _Columns | None = _setting(None, "Columns whose numbers are codes, not quantities.")
     num_features: _Positive | None = _setting(None, "A LIBSVM file's width. By default its highest index.")
     image_size: _Positive | None = _setting(None, "The side to which a folder's images are resized.")
-    tokens: Annotated[_Tokens, _one_of(_Tokens)] = _setting("characters", "Cut text into characters or words.")
+    tokens: Annotated[_Tokens, _one_of(_Tokens)] = _setting(
+        "characters", "Cut text into characters or words."
+    )
     sequence_length: _Positive = _setting(64, "Tokens in one example of a text or a stream of tokens.")
     vocabulary_size: _Positive = _setting(50_000, "The most tokens to keep of a text; the rest are unknown.")
 

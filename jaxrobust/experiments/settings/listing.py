@@ -16,6 +16,9 @@ _SECTIONS = {
     "Sparsifiers (--sparsify), or none; error_feedback goes last": catalogue.SPARSIFIER,
     "Splits (--split)": catalogue.SPLIT,
     "Models (--model)": catalogue.MODEL,
+    "Tasks (--task)": catalogue.TASK,
+    "Algorithms (--algorithm)": catalogue.ALGORITHM,
+    "Augmentations (--augment), or none": catalogue.AUGMENTATION,
     "Optimisers (--server-optimizer, --client-optimizer)": catalogue.OPTIMIZER,
     "Schedules (--schedule); rounds is --rounds unless given": catalogue.SCHEDULE,
 }
@@ -23,7 +26,7 @@ _SECTIONS = {
 
 def listing() -> str:
     sections = {title: "\n".join(_lines(kind)) for title, kind in _SECTIONS.items()}
-    sections["Data sets (--dataset), or an .npz file"] = ", ".join(DATASETS)
+    sections["Data sets (--dataset), or a file or folder of your own"] = ", ".join(DATASETS)
     return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in sections.items())
 
 

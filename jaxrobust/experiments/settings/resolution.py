@@ -1,17 +1,14 @@
 """From settings as typed to a config with every default filled in, one spelling, and an identity."""
 
-from pathlib import Path
 from typing import Any
 
-from jaxrobust.experiments.data.datasets import DATASETS
-from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.data.datasets import DATASETS, spelt
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.settings import catalogue, cohorts, identity
+from jaxrobust.experiments.settings import catalogue, cohorts, files, identity
 from jaxrobust.experiments.settings.catalogue import Choice, Kind, accepts, look_up
 from jaxrobust.experiments.settings.config import RunConfig, flag
 from jaxrobust.experiments.settings.syntax import (
     StageText,
-    choose,
     format_rounds,
     parse_chain,
     parse_rounds,
@@ -27,7 +24,7 @@ _OF_THE_ROOT = {"root_batch", "server_update"}
 
 def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunConfig:
     """With `attack_needs_attackers` off, no Byzantine clients means no attack rather than an error."""
-    for step in (_spell_names, _count_clients, _spell_rules, _choose_algorithm):
+    for step in (_spell_names, _find_clients, _count_clients, _spell_rules, _choose_algorithm):
         config = config.model_copy(update=step(config))
     if config.attack != NONE and not cohorts.most_attackers(config.model_dump()):
         if attack_needs_attackers:
@@ -37,19 +34,9 @@ def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunCon
 
 
 def run_id(config: RunConfig) -> str:
-    """A hash of a resolved config. Where the data lie is no part of it, but an .npz file's bytes are."""
-    file = data_file(config)
-    return identity.run_id(config.model_dump(), identity.data_checksum(file) if file else None)
-
-
-def data_file(config: RunConfig) -> Path | None:
-    """The file that the config's data set is, unless that is a built-in one."""
-    if config.dataset in DATASETS:
-        return None
-    path = identity.data_path(config.dataset, config.data_dir)
-    if not path.is_file():
-        raise UserError(f"there is no file {config.dataset}; check the path after --dataset")
-    return path
+    """A hash of a resolved config. Where a file lies is no part of it, but its bytes are."""
+    checksums = files.checksums(config)
+    return identity.run_id(config.model_dump(), checksums.pop("dataset", None), **checksums)
 
 
 def wants_root(config: RunConfig) -> bool:
@@ -79,8 +66,9 @@ def _root_user(config: RunConfig) -> str | None:
 
 
 def _spell(kind: Kind, text: str, **defaults: Any) -> str:
-    # optax's defaults are left out, or a new parameter in optax would change every run's identity.
-    return look_up(kind, parse_stage(text), **defaults).text(with_defaults=kind is not catalogue.OPTIMIZER)
+    # Other libraries' defaults are left out, or a new parameter in optax would change every run's identity.
+    is_foreign = any(kind is other for other in (catalogue.OPTIMIZER, catalogue.LOSS, catalogue.METRIC))
+    return look_up(kind, parse_stage(text), **defaults).text(with_defaults=not is_foreign)
 
 
 def _spell_chain(kind: Kind, text: str, **defaults: Any) -> str:
@@ -88,13 +76,22 @@ def _spell_chain(kind: Kind, text: str, **defaults: Any) -> str:
 
 
 def _spell_names(config: RunConfig) -> dict[str, Any]:
-    is_file = config.dataset.lower().endswith(".npz")
+    dataset = spelt(config.dataset, config.data_dir)
+    task = config.task and _spell(catalogue.TASK, config.task)
     ranges = parse_rounds(config.attack_rounds or "1-", config.rounds)
     sparsify = (
         NONE if same_word(config.sparsify, NONE) else _spell_chain(catalogue.SPARSIFIER, config.sparsify)
     )
     return {
-        "dataset": config.dataset if is_file else choose(config.dataset, DATASETS, "data set"),
+        "dataset": dataset,
+        "task": None if dataset in DATASETS and task == "classification" else task,
+        "loss": config.loss and _spell(catalogue.LOSS, config.loss),
+        "metric": config.metric and _spell(catalogue.METRIC, config.metric),
+        "algorithm": config.algorithm and _spell(catalogue.ALGORITHM, config.algorithm),
+        "augment": NONE
+        if same_word(config.augment, NONE)
+        else _spell(catalogue.AUGMENTATION, config.augment),
+        "init_from": None if same_word(config.init_from or NONE, NONE) else config.init_from,
         "model": _spell(catalogue.MODEL, config.model),
         "split": _spell(catalogue.SPLIT, config.split),
         "attack": NONE if same_word(config.attack, NONE) else _spell_chain(catalogue.ATTACK, config.attack),
@@ -105,6 +102,15 @@ def _spell_names(config: RunConfig) -> dict[str, Any]:
         "client_optimizer": config.client_optimizer and _spell(catalogue.OPTIMIZER, config.client_optimizer),
         "eval_every": min(config.eval_every or max(1, config.rounds // 10), config.rounds),
     }
+
+
+def _find_clients(config: RunConfig) -> dict[str, Any]:
+    """Under the natural split, the data say how many clients there are."""
+    if config.split != "natural" or "clients" in config.model_fields_set:
+        return {}
+    owners = files.dataset_of(config).client_ids
+    sharing = config.byzantine if config.attacker_data == "shared" else 0
+    return {} if owners is None else {"clients": int(owners.max()) + 1 + sharing}
 
 
 def _count_clients(config: RunConfig) -> dict[str, Any]:
@@ -146,12 +152,19 @@ def _spell_rules(config: RunConfig) -> dict[str, Any]:
 
 def _choose_algorithm(config: RunConfig) -> dict[str, Any]:
     is_backdoor = backdoor_stage(config.attack) is not None
-    algorithm = config.algorithm or ("fedavg" if config.local_steps > 1 or is_backdoor else "fedsgd")
-    if algorithm == "fedavg":
+    if config.local_epochs and config.local_steps != 1:
+        raise Impossible("--local-epochs and --local-steps both say how long a client trains; keep one")
+    trains_locally = config.local_steps > 1 or config.local_epochs or is_backdoor
+    algorithm = config.algorithm or ("fedavg" if trains_locally else "fedsgd")
+    if algorithm == "scaffold" and config.momentum:
+        raise Impossible(
+            "scaffold reads a client's gradients from its update, so it takes no --momentum; drop it"
+        )
+    if algorithm != "fedsgd":
         optimizer = config.client_optimizer or "sgd"
         return {"algorithm": algorithm, "server_lr": config.server_lr or 1.0, "client_optimizer": optimizer}
-    for setting, unset in (("local_steps", 1), ("server_lr", None), ("client_optimizer", None)):
-        if getattr(config, setting) != unset:
+    for setting in ("local_steps", "local_epochs", "server_lr", "client_optimizer", "clip_gradient"):
+        if getattr(config, setting) != RunConfig.model_fields[setting].default:
             raise Impossible(
                 f"{flag(setting)} has no meaning under fedsgd, where clients send one gradient and --lr is "
                 "the server's; drop it or use --algorithm fedavg"

@@ -12,6 +12,8 @@ import orbax.checkpoint as ocp
 
 from jaxrobust.experiments.store.storage import FORMAT_VERSION, PARTIAL_SUFFIX, write_atomically
 
+FOLDER = "checkpoints"
+
 _ARRAYS = "state"
 _SEAL = "checksum.json"
 
@@ -40,13 +42,18 @@ def save(folder: Path, round_: int, state: Any) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def restore(folder: Path, round_: int, like: Any) -> Any:
-    """The state after `round_`, as NumPy arrays in the structure of `like`."""
+def arrays_of(folder: Path, round_: int) -> dict[str, np.ndarray]:
+    """The state after `round_`, by the path of each leaf."""
     checkpoint = folder / str(round_)
     seal = checkpoint / _SEAL
     if not seal.is_file() or seal.read_bytes() != _seal(checkpoint):
         raise DamagedCheckpoint("its checksum does not match")
-    arrays = _checkpointer().restore((checkpoint / _ARRAYS).resolve())
+    return dict(_checkpointer().restore((checkpoint / _ARRAYS).resolve()))
+
+
+def restore(folder: Path, round_: int, like: Any) -> Any:
+    """The state after `round_`, as NumPy arrays in the structure of `like`."""
+    arrays = arrays_of(folder, round_)
     if _layout(arrays) != _layout(_named_arrays(like)):
         raise DamagedCheckpoint("its arrays do not fit this run's model and rule")
     return jax.tree.map_with_path(lambda path, leaf: arrays.get(_name(path), leaf), like)

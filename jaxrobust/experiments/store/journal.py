@@ -14,29 +14,44 @@ from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings import cohorts
 from jaxrobust.experiments.settings.config import RunConfig
-from jaxrobust.experiments.store import checkpoints, provenance, repeating, staleness, storage
+from jaxrobust.experiments.store import checkpoints, models, provenance, repeating, staleness, storage
 from jaxrobust.experiments.store.locks import FolderInUse, locked
 from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds, write_rounds
+from jaxrobust.experiments.store.score import Score
 from jaxrobust.experiments.store.tally import Tally
 
-CHECKPOINTS_FOLDER = "checkpoints"
 REPLACED_FOLDER = "replaced"
 
-_RESULTS = (storage.METRICS_FILE, storage.WEIGHTS_FILE, storage.ROUNDS_FILE, CHECKPOINTS_FOLDER)
+_RESULTS = (
+    storage.METRICS_FILE,
+    storage.WEIGHTS_FILE,
+    storage.ROUNDS_FILE,
+    checkpoints.FOLDER,
+    *models.FILES.values(),
+)
 
 
 class Journal:
     """Keeps one run's files so that, wherever the process stops, the run can go on from them.
 
-    A run that is `alone`, in no sweep, keeps its final state, and so can be given more rounds.
+    A run that is `alone`, in no sweep, keeps its final state, and so can be given more rounds. It also keeps its final
+    and its best model, as a sweep's run does with `keep_models`.
     """
 
     def __init__(
-        self, folder: Path, config: RunConfig, run_id: str, *, alone: bool, retrain_stale: bool = False
+        self,
+        folder: Path,
+        config: RunConfig,
+        run_id: str,
+        *,
+        alone: bool,
+        retrain_stale: bool = False,
+        keep_models: bool = False,
     ) -> None:
         self.folder, self.config, self.run_id = folder, config, run_id
         self._alone, self._retrain_stale = alone, retrain_stale
-        self._checkpoints = folder / CHECKPOINTS_FOLDER
+        self.keeps_models, self.score = alone or keep_models, Score()
+        self._checkpoints = folder / checkpoints.FOLDER
         self._metrics: list[dict[str, Any]] = []
         self._weights: list[dict[str, Any]] = []
         self._records: list[RoundRecord] = []
@@ -97,8 +112,9 @@ class Journal:
         if reason:
             raise UserError(f"{self.folder} cannot go on for more rounds, as {reason}; choose another --out")
 
-    def claim(self, held: contextlib.ExitStack) -> bool:
+    def claim(self, held: contextlib.ExitStack, score: Score | None = None) -> bool:
         """Lock the folder until `held` closes. False if the run turns out to have finished."""
+        self.score = score or Score()
         self.folder.mkdir(parents=True, exist_ok=True)
         held.enter_context(locked(self.folder))
         result, obstacle = self._inspect()
@@ -114,8 +130,10 @@ class Journal:
             staleness.record(self.folder, provenance.sources(self.config))
         if stored.get("run_id") != self.run_id:
             versions = provenance.versions(self.config) | storage.versions_in(stored)
+            judged = {} if self.score == Score() else {"score": self.score.stored()}
             storage.write_config(
-                self.folder, {"run_id": self.run_id, **self.config.model_dump(), "versions": versions}
+                self.folder,
+                {"run_id": self.run_id, **self.config.model_dump(), **judged, "versions": versions},
             )
         return True
 
@@ -187,6 +205,15 @@ class Journal:
     @property
     def train_seconds(self) -> float:
         return float(self._metrics[-1]["train_seconds"]) if self._metrics else 0.0
+
+    def keep(self, metrics: Mapping[str, Any], model: models.StoredModel) -> None:
+        """Save the model if it is the last or the best so far. Call this before its row is recorded."""
+        column = self.score.validation
+        earlier = [row.get(column, math.nan) for row in self._metrics]
+        if all(self.score.is_better(metrics[column], value) for value in [math.nan, *earlier]):
+            models.save(self.folder, "best", model)
+        if metrics["round"] == self.config.rounds:
+            models.save(self.folder, "final", model)
 
     def record(self, metrics: dict[str, Any], state: Any = None) -> None:
         """Add a row of metrics, with a checkpoint if `state` is given."""

@@ -30,3 +30,9 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
             yield
         finally:
             del _holders[place]
+
+
+def wait_until_free(folder: Path) -> None:
+    """Until the process that holds the folder has finished with it or has died."""
+    with locked(folder, wait=True):
+        pass

@@ -11,13 +11,17 @@ from typing import Any
 import jaxrobust
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.settings.config import RunConfig
-from jaxrobust.experiments.settings.resolution import data_file
+from jaxrobust.experiments.settings.files import named_files
 from jaxrobust.experiments.settings.syntax import parse_chain
-from jaxrobust.experiments.store import imports, staleness, storage
+from jaxrobust.experiments.store import imports, models, staleness, storage
 from jaxrobust.experiments.store.staleness import Source
 
 _LIBRARIES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
 _STAGES = (
+    "task",
+    "loss",
+    "metric",
+    "augment",
     "model",
     "split",
     "attack",
@@ -38,15 +42,17 @@ def versions(config: RunConfig) -> dict[str, str]:
 
 
 def sources(config: RunConfig) -> dict[str, Source]:
-    """The user's modules, those that they import, and the data file."""
+    """The user's modules, those that they import, and the files that the settings name."""
     found: dict[str, Source] = {}
     chains = filter(None, (getattr(config, setting) for setting in _STAGES))
     for stage in (stage for chain in chains for stage in parse_chain(chain) if "." in stage.name):
         named, _, attribute = stage.name.rpartition(".")
         found |= _modules(sys.modules[named], attribute)
-    if file := data_file(config):
-        name = staleness.DATA + config.dataset
-        found[name] = Source(file, staleness.checksum(name, file))
+    for setting, file in named_files(config).items():
+        name = staleness.DATA + getattr(config, setting)
+        file = file / models.FILES["final"] if setting == "init_from" and file.is_dir() else file
+        if file.exists():
+            found[name] = Source(file, staleness.checksum(name, file))
     return found
 
 

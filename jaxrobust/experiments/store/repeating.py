@@ -22,14 +22,20 @@ def stored_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"there is no file {path}; name a run's config.json, or a TOML file")
     stored = storage.read_config_json(path)
-    for name, source in staleness.recorded(path.parent).items():
-        if name.startswith(staleness.MODULE) and source.path.is_file():
-            sys.path.append(str(source.path.parents[name.count(".") + (source.path.stem == "__init__")]))
+    make_importable(path.parent)
     if (path.parent / storage.CONFIG_FILE).exists():
         for name in staleness.changed_sources([(path.parent, stored)])[0]:
             say(f"Warning: {name} has changed since {path} was written, so this is not the same run.")
     given = {key: value for key, value in stored.items() if key not in storage.NOT_SETTINGS}
     return _without_derived(with_known_keys(given, SETTINGS))
+
+
+def make_importable(folder: Path) -> None:
+    """Put the user's modules that the run in this folder used at the end of the path."""
+    for name, source in staleness.recorded(folder).items():
+        if name.startswith(staleness.MODULE) and source.path.is_file():
+            root = str(source.path.parents[name.count(".") + (source.path.stem == "__init__")])
+            sys.path += [] if root in sys.path else [root]
 
 
 def _without_derived(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""The data and the other files that a config names."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from jaxrobust.experiments.data.datasets import DATASETS, OPTIONS, Dataset, load_dataset
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.settings import catalogue, identity
+from jaxrobust.experiments.settings.config import RunConfig, flag
+from jaxrobust.experiments.settings.syntax import parse_stage
+from jaxrobust.experiments.store import storage
+
+_load_dataset = functools.lru_cache(maxsize=4)(load_dataset)
+
+
+def data_options(config: RunConfig) -> dict[str, Any]:
+    """The keywords of `load_dataset`. A user's task reads the data as the task that it subclasses does."""
+    task: Any = config.task and catalogue.look_up(catalogue.TASK, parse_stage(config.task)).factory
+    return {name: getattr(config, name) for name in OPTIONS} | {"task": task and task.kind}
+
+
+def dataset_of(config: RunConfig) -> Dataset:
+    return _load_dataset(config.dataset, **data_options(config))
+
+
+def named_files(config: RunConfig) -> dict[str, Path]:
+    """The user's own files and folders, by the setting that names each."""
+    files = {}
+    if config.dataset not in DATASETS:
+        files["dataset"] = identity.data_path(config.dataset, config.data_dir)
+    if config.test_data:
+        files["test_data"] = identity.data_path(config.test_data, config.data_dir)
+    if config.init_from:
+        files["init_from"] = Path(config.init_from).expanduser()
+    for setting, path in files.items():
+        if not path.exists():
+            raise UserError(
+                f"there is no file {getattr(config, setting)}; check the path after {flag(setting)}"
+            )
+    return files
+
+
+def checksums(config: RunConfig) -> dict[str, str]:
+    """What stands for each of those in a run's id. A run to start from counts by its own id."""
+    return {
+        setting: _id_of_run(path)
+        if setting == "init_from" and path.is_dir()
+        else identity.data_checksum(path)
+        for setting, path in named_files(config).items()
+    }
+
+
+def _id_of_run(folder: Path) -> str:
+    if not (folder / storage.CONFIG_FILE).is_file():
+        raise UserError(
+            f"{folder} is not a run's folder; give --init-from the --out of a run, a folder under a sweep's "
+            f"{storage.RUNS_FOLDER}/, or a .safetensors or .npz file"
+        )
+    return str(storage.read_config(folder)["run_id"])
