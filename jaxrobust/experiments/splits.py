@@ -4,10 +4,13 @@
 from jaxrobust.experiments.data.splits import (  # noqa: F401
     SPLITS,
     by_client,
+    by_labels,
+    by_shards,
     dirichlet,
     fang,
     gamma_similarity,
     iid,
+    natural,
     sorted_by_label,
 )
 

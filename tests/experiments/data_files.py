@@ -52,3 +52,15 @@ class TouchesWhenUnpickled:
 
     def __reduce__(self):
         return open, (str(self.path), "w")
+
+
+def assert_same_data(one, other):
+    for part in ("train", "validation", "test"):
+        for mine, theirs in zip(getattr(one, part), getattr(other, part), strict=True):
+            np.testing.assert_array_equal(mine, theirs, strict=True)
+    assert (one.classes, one.task) == (other.classes, other.task)
+
+
+def reloaded(dataset):
+    """The encoding as a saved model has it."""
+    return type(dataset.encoding).from_json(dataset.encoding.to_json())

@@ -125,9 +125,10 @@ def test_the_second_host_serves_what_the_first_does_not(mirror):
     assert mirror.requests[-1] == f"/second/{downloads.CIFAR_ARCHIVE}"
 
 
-def test_every_published_file_has_a_second_host():
-    for remote in (remote for remotes in downloads.REMOTES.values() for remote in remotes):
-        assert len({url.split("/")[2] for url in remote.urls}) == 2
+def test_every_published_file_has_a_second_host_but_emnists_of_which_no_equal_copy_is_known():
+    for name, remotes in downloads.REMOTES.items():
+        for remote in remotes:
+            assert len({url.split("/")[2] for url in remote.urls}) == (1 if name == "emnist" else 2)
 
 
 def test_a_download_shows_its_progress_and_a_cached_file_none(mirror, capsys):

@@ -1,12 +1,15 @@
 """An .npz file is read as its author meant it, or the message says what is in doubt."""
 
+import shutil
+
 import numpy as np
 import pytest
 from sklearn import datasets as sklearn_data
 
 from jaxrobust.experiments.datasets import load_dataset
 from jaxrobust.experiments.errors import UserError
-from tests.experiments.data_files import small_images, write_idx_folder, write_npz
+from jaxrobust.experiments.settings.identity import data_checksum
+from tests.experiments.data_files import reloaded, small_images, write_idx_folder, write_npz
 
 LABELS = np.arange(500) % 10
 
@@ -254,3 +257,34 @@ def test_the_message_gives_the_remedy(load, changes, message):
     with pytest.raises(UserError, match=message) as raised:
         load(integers(5), **changes)
     assert "intact copy" not in str(raised.value)
+
+
+@pytest.mark.parametrize("shape", [(500,), (500, 3)])
+def test_a_regressions_targets_are_standardised_and_can_be_restored(load, shape):
+    y = 1e9 + 40 * normal(shape)
+    data = load(normal(), y, y_kind="regression")
+    train, test = load.stored["y_train"], load.stored["y_test"]
+    np.testing.assert_allclose(data.test.y, (test - train.mean(0)) / train.std(0), atol=1e-5)
+    np.testing.assert_allclose(reloaded(data).labels(data.test.y), test, 0, 1e-3)
+    assert (data.task, data.classes, data.test.y.dtype) == ("regression", y[0].size, np.float32)
+
+
+@pytest.mark.parametrize("shape", [(500, 3), (500, 5, 5), (500, 3, 5, 5)])
+@pytest.mark.parametrize("move", ["seconds", "nanoseconds", "uint64", "a few digits"])
+def test_a_saved_encoding_repeats_the_scaling_bit_for_bit(load, move, shape):
+    data = load(MOVES[move](integers(17, shape)))
+    np.testing.assert_array_equal(reloaded(data).inputs(load.stored["x_test"]), data.test.x, strict=True)
+    with pytest.raises(UserError, match="with a leading axis even for one"):
+        data.encoding.inputs(load.stored["x_test"][0])
+
+
+def test_a_folder_counts_by_the_names_and_bytes_of_its_visible_files(tmp_path):
+    (tmp_path / "one/cat").mkdir(parents=True)
+    (tmp_path / "one/cat/a.png").write_bytes(b"12")
+    copy, original = shutil.copytree(tmp_path / "one", tmp_path / "copy"), data_checksum(tmp_path / "one")
+    (copy / ".DS_Store").write_bytes(b"")
+    assert data_checksum(copy) == original
+    (copy / "cat").rename(copy / "dog")
+    renamed = data_checksum(copy)
+    (copy / "dog/a.png").write_bytes(b"123")
+    assert len({original, renamed, data_checksum(copy)}) == 3

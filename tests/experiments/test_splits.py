@@ -87,8 +87,47 @@ def test_by_client_follows_the_ids():
         ("fang", 10, {"q": -0.1}, "0 <= q"),
         ("fang", 9, {}, "10 classes and 9 clients"),
         ("by_client", 5, {}, "client_ids"),
+        ("natural", 5, {}, "--client-column"),
+        ("labels", 3, {"k": 2}, "use k from 4 to 10"),
+        ("labels", 20, {"k": 11}, "use k from 1 to 10"),
+        ("shards", 5, {"k": 0}, "1 <= k"),
     ],
 )
 def test_an_impossible_split_is_explained(name, clients, keywords, message):
     with pytest.raises(UserError, match=message):
         split(name, labelled(50), clients, **keywords)
+
+
+@pytest.mark.parametrize(("clients", "k"), [(20, 2), (13, 3), (5, 2), (4, 4), (10, 1)])
+def test_labels_gives_each_client_k_labels_in_even_shares(clients, k):
+    counts = class_counts("labels", 2000, clients, k=k)
+    assert (counts > 0).sum(1).tolist() == [k] * clients
+    assert counts.sum(0).tolist() == [200] * 10
+    assert all(counts[client, client % 10] for client in range(clients))
+    assert all(np.ptp(column[column > 0]) <= 1 for column in counts.T)
+
+
+def test_shards_deals_whole_pieces_of_the_sorted_examples():
+    counts = class_counts("shards", 2000, 20, k=2)
+    assert counts.sum(1).tolist() == [100] * 20
+    assert set(counts.ravel()) <= {0, 50, 100} and (counts == 50).any()
+
+
+def with_targets(y, task):
+    part = Examples(np.zeros((len(y), 1), np.float32), y)
+    return Dataset(part, part, part, classes=1, task=task)
+
+
+@pytest.mark.parametrize(("name", "keywords"), [("labels", {"k": 1}), ("fang", {"q": 1}), ("sorted", {})])
+def test_a_regression_is_split_by_the_deciles_of_its_target(name, keywords):
+    ranks = np.random.default_rng(0).permutation(200)
+    shares = split(name, with_targets(np.exp(ranks / 20), "regression"), 10, **keywords)
+    assert sorted(np.unique(ranks[share] // 20).tolist() for share in shares) == [[n] for n in range(10)]
+
+
+def test_a_text_is_cut_as_it_runs_and_not_by_labels():
+    text = with_targets(np.arange(24)[::-1].reshape(6, 4), "next-token")
+    assert [share.tolist() for share in split("sorted", text, 2)] == [[0, 1, 2], [3, 4, 5]]
+    for name in ("dirichlet", "gamma_similarity", "fang", "labels", "shards"):
+        with pytest.raises(UserError, match=f"{name} deals examples by their labels.*use iid, sorted"):
+            split(name, text, 2)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxrobust.experiments.data import holdout, inputs, labels, targets
 from jaxrobust.experiments.data.encoding import Encoding
 from jaxrobust.experiments.data.examples import CLASSIFICATION, NEXT_TOKEN, REGRESSION, TASKS, Dataset
-from jaxrobust.experiments.data.scaling import Scale, standardise
+from jaxrobust.experiments.data.scaling import Scaling, standardise
 from jaxrobust.experiments.data.targets import Inputs, Targets
 from jaxrobust.experiments.data.tokens import Ids
 from jaxrobust.experiments.errors import UserError
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
     y_kind: np.ndarray | None = None
 
 
-def interpreted(name: str, stored: Stored, task: str | None = None, scale: Scale | None = None) -> Dataset:
+def interpreted(name: str, stored: Stored, task: str | None = None, scale: Scaling = None) -> Dataset:
     """The data set with no example held out yet."""
     x_kind, y_kind = _word(name, "x_kind", stored.x_kind), _word(name, "y_kind", stored.y_kind)
     task = _task(name, task, y_kind)
@@ -46,7 +46,7 @@ def interpreted(name: str, stored: Stored, task: str | None = None, scale: Scale
 
 
 def scaled(
-    name: str, train: np.ndarray, test: np.ndarray, scale: Scale | None = None, *, in_place: bool = False
+    name: str, train: np.ndarray, test: np.ndarray, scale: Scaling = None, *, in_place: bool = False
 ) -> Inputs:
     """Rows of a table or NHWC images, standardised."""
     done = standardise(name, train, test, scale, in_place=in_place)
@@ -65,7 +65,7 @@ def _task(name: str, task: str | None, y_kind: str | None) -> str | None:
 
 
 def _classification(
-    name: str, stored: Stored, x_kind: str | None, scale: Scale | None, *, as_stored: bool, asks: bool
+    name: str, stored: Stored, x_kind: str | None, scale: Scaling, *, as_stored: bool, asks: bool
 ) -> tuple[Inputs, Targets]:
     y_train = labels.checked(name, "train", stored.x_train, stored.y_train)
     y_test = labels.checked(name, "test", stored.x_test, stored.y_test)
@@ -121,7 +121,7 @@ def _next_token(name: str, stored: Stored, x_kind: str | None) -> tuple[Inputs, 
     return x._replace(encoder=encoder), targets.next_tokens(ids[0], ids[1], encoder)
 
 
-def _inputs(name: str, stored: Stored, kind: str, declared: str | None, scale: Scale | None = None) -> Inputs:
+def _inputs(name: str, stored: Stored, kind: str, declared: str | None, scale: Scaling = None) -> Inputs:
     train, test = _arranged(name, stored, kind)
     if kind == "tokens":
         train, test = inputs.token_ids(name, "train", train), inputs.token_ids(name, "test", test)

@@ -16,9 +16,9 @@ __all__ = ["DATASETS", "OPTIONS", "Dataset", "Examples", "load_dataset", "spelt"
 
 _log = logging.getLogger(__name__)
 
-DATASETS = tuple(published.LOADERS)
+DATASETS = published.NAMES
 OPTIONS = tuple(option.name for option in fields(Options))
-_BUILT_IN = {name: name for name in DATASETS}
+_BUILT_IN = {name: name for name in DATASETS} | published.ALIASES
 
 
 def load_dataset(

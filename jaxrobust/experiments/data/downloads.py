@@ -23,6 +23,9 @@ IDX_FILES = (
     "t10k-labels-idx1-ubyte",
 )
 CIFAR_ARCHIVE = "cifar-10-python.tar.gz"
+CIFAR100_ARCHIVE = "cifar-100-python.tar.gz"
+EMNIST_ARCHIVE = "gzip.zip"
+TINY_IMAGENET_ARCHIVE = "tiny-imagenet-200.zip"
 
 _TIMEOUT_SECONDS = 20
 _RETRIES = 2
@@ -30,11 +33,14 @@ _RETRIES = 2
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _FASHION_MNIST = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _CIFAR = "https://www.cs.toronto.edu/~kriz/"
+_EMNIST = "https://biometrics.nist.gov/cs_links/EMNIST/"  # Its second host packs the archive differently.
+_TINY_IMAGENET = "http://cs231n.stanford.edu/"
 # Second hosts of the same files. The checksums hold them to the first's, so none has to be trusted.
 MIRRORS = {
     _MNIST: "https://storage.googleapis.com/cvdf-datasets/mnist/",
     _FASHION_MNIST: "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     _CIFAR: "https://dataset.bj.bcebos.com/cifar/",
+    _TINY_IMAGENET: "https://image-net.org/data/",
 }
 
 
@@ -81,11 +87,33 @@ REMOTES: dict[str, Sequence[Remote]] = {
             "sha256:6d958be074577803d12ecdefd02955f39262c83c16fe9348329d7fe0b5c001ce",
         ),
     ),
+    "cifar100": (
+        Remote(
+            CIFAR100_ARCHIVE,
+            f"{_CIFAR}{CIFAR100_ARCHIVE}",
+            "sha256:85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7",
+        ),
+    ),
+    "emnist": (
+        Remote(
+            EMNIST_ARCHIVE,
+            f"{_EMNIST}{EMNIST_ARCHIVE}",
+            "sha256:fb9bb67e33772a9cc0b895e4ecf36d2cf35be8b709693c3564cea2a019fcda8e",
+        ),
+    ),
+    "tiny-imagenet": (
+        Remote(
+            TINY_IMAGENET_ARCHIVE,
+            f"{_TINY_IMAGENET}{TINY_IMAGENET_ARCHIVE}",
+            "md5:90528d7ca1a48142e341f4ef8d21d0de",
+        ),
+    ),
 }
 
 
 def download(dataset: str) -> Path:
     """The cache folder of `dataset`, after fetching every file that is missing or fails its checksum."""
+    dataset = _family(dataset)
     folder = Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("jaxrobust")).expanduser() / dataset
     for remote in REMOTES[dataset]:
         failures = []
@@ -107,8 +135,13 @@ def download(dataset: str) -> Path:
 
 def how_to_supply(dataset: str) -> str:
     """What to do on a machine that cannot download."""
-    urls = "".join(f"\n  {remote.url}" for remote in REMOTES[dataset])
+    urls = "".join(f"\n  {remote.url}" for remote in REMOTES[_family(dataset)])
     return f"Put these files in one folder, as they are, and pass that folder as --data-dir:{urls}"
+
+
+def _family(dataset: str) -> str:
+    """Variants such as emnist-letters share one download."""
+    return dataset if dataset in REMOTES else dataset.partition("-")[0]
 
 
 class _Bar:

@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from jaxrobust.experiments.data.inputs import Numbers
+from jaxrobust.experiments.data.pictures import Pictures
+from jaxrobust.experiments.data.tables import Table
 from jaxrobust.experiments.data.tokens import Ids, Text
 from jaxrobust.experiments.errors import UserError
 
-Encoder = Numbers | Text | Ids
+Encoder = Numbers | Table | Pictures | Text | Ids
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,7 +45,7 @@ def no_test_part(name: str, fraction: float) -> UserError:
 
 def overlap(x: np.ndarray) -> int:
     """How many of the following rows share text with a row, where rows are a window that slides over it."""
-    length = x.shape[1]
+    length = int(x.shape[1])
     rows = np.arange(0, len(x) - 1, max(1, len(x) // 200))
     for stride in range(1, length // 2 + 1) if len(rows) else ():
         if (x[rows, stride:] == x[rows + 1, :-stride]).all(1).mean() > 0.5:

@@ -24,6 +24,7 @@ class Numbers:
     shape: tuple[int, ...] | None = None
     scaler: Scaler = field(default_factory=Scaler)
     channels_first: bool = False
+    transposed: bool = False
     kind: Literal["numbers"] = "numbers"
 
     def __call__(self, raw: Any) -> np.ndarray:
@@ -38,7 +39,8 @@ class Numbers:
                 f"{x.shape}; pass the examples as the data stored them, with a leading axis even for one"
             )
         order = "channels_first" if self.channels_first else "channels_last"
-        return self.scaler(arranged(x.reshape(len(x), *self.shape), order))
+        x = arranged(x.reshape(len(x), *self.shape), order)
+        return self.scaler(x.swapaxes(1, 2) if self.transposed else x)
 
 
 def kind_of(name: str, x: np.ndarray, y: np.ndarray, declared: str | None) -> str:

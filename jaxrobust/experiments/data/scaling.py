@@ -1,6 +1,7 @@
 """Standardises inputs by the training examples, without losing digits to float32 on the way."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Scale(NamedTuple):
     std: float | np.ndarray
     white: float
     black: float = 0
+
+
+# A scale, or what measures it on the stored training examples, or None for the usual one.
+Scaling = Scale | Callable[[np.ndarray], Scale] | None
 
 
 @dataclass(frozen=True)
@@ -64,10 +69,11 @@ class Standardised(NamedTuple):
 
 
 def standardise(
-    name: str, train: np.ndarray, test: np.ndarray, scale: Scale | None, *, in_place: bool = False
+    name: str, train: np.ndarray, test: np.ndarray, scale: Scaling, *, in_place: bool = False
 ) -> Standardised:
     """As float32. Unless given, the scale is one for all pixels, or one for each column of a table."""
     stored, fine = (train, test), []
+    scale = scale(train) if callable(scale) else scale
     train = _as_float32(name, "train", train, copy=not in_place)
     test = _as_float32(name, "test", test, copy=not in_place)
     try:

@@ -1,7 +1,7 @@
 """Ways to deal the training examples to clients.
 
 A split returns one array of indices into `dataset.train` for each client. Every example goes to
-exactly one client, and no client is left empty.
+exactly one client, and no client is left empty. A regression's labels are the deciles of its target.
 """
 
 import math
@@ -9,13 +9,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxrobust.experiments.data.datasets import Dataset
+from jaxrobust.experiments.data.examples import NEXT_TOKEN, REGRESSION, Dataset
 from jaxrobust.experiments.errors import UserError
+
+_BINS = 10
 
 
 def iid(dataset: Dataset, *, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Equal shares, at random."""
-    return np.array_split(rng.permutation(len(_labels(dataset, clients))), clients)
+    return np.array_split(rng.permutation(_count(dataset, clients)), clients)
 
 
 def dirichlet(
@@ -24,7 +26,7 @@ def dirichlet(
     """Each class is dealt in shares drawn from Dirichlet(alpha); a small alpha makes clients unlike."""
     if not 0 < alpha < math.inf:
         raise UserError(f"dirichlet needs a finite alpha > 0, got alpha={alpha}; try alpha=0.5")
-    labels = _labels(dataset, clients)
+    labels = _labels("dirichlet", dataset, clients)
     owners = np.empty(len(labels), int)
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
@@ -34,8 +36,11 @@ def dirichlet(
 
 
 def sorted_by_label(dataset: Dataset, *, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Sorted by label and cut into equal pieces."""
-    return np.array_split(np.argsort(_labels(dataset, clients), kind="stable"), clients)
+    """Sorted by label and cut into equal pieces. A text is cut as it runs."""
+    examples = _count(dataset, clients)
+    if dataset.task == NEXT_TOKEN:
+        return np.array_split(np.arange(examples), clients)
+    return np.array_split(np.argsort(_first_target(dataset), kind="stable"), clients)
 
 
 def gamma_similarity(
@@ -43,7 +48,7 @@ def gamma_similarity(
 ) -> list[np.ndarray]:
     """A share gamma is dealt at random and the rest sorted by label."""
     _check_share("gamma_similarity", "gamma", gamma)
-    labels = _labels(dataset, clients)
+    labels = _labels("gamma_similarity", dataset, clients)
     mixed, rest = np.split(rng.permutation(len(labels)), [round(gamma * len(labels))])
     rest = rest[np.argsort(labels[rest], kind="stable")]
     # array_split puts its longer pieces first: reversing one side keeps the totals within one example.
@@ -54,7 +59,8 @@ def gamma_similarity(
 def fang(dataset: Dataset, *, clients: int, rng: np.random.Generator, q: float = 0.5) -> list[np.ndarray]:
     """Clients form one group per class; an example joins its own class's group with probability q."""
     _check_share("fang", "q", q)
-    labels, classes = _labels(dataset, clients), dataset.classes
+    labels = _labels("fang", dataset, clients)
+    classes = int(labels.max()) + 1 if dataset.task == REGRESSION else dataset.classes
     if not 2 <= classes <= clients:
         raise UserError(
             f"fang needs two or more classes and a client for each, got {classes} classes and "
@@ -70,16 +76,49 @@ def fang(dataset: Dataset, *, clients: int, rng: np.random.Generator, q: float =
     return _by_owner(_without_empty_clients(owners, clients, rng))
 
 
-def by_client(dataset: Dataset, *, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """As the client_ids of an .npz file say, in the order of the ids."""
-    if dataset.client_ids is None:
-        raise UserError("by_client needs an .npz data set with a client_ids array; add one or use dirichlet")
-    shares = _by_owner(dataset.client_ids)
-    if len(shares) != clients:
+def by_labels(dataset: Dataset, *, clients: int, rng: np.random.Generator, k: int = 2) -> list[np.ndarray]:
+    """Each client holds k labels, whose examples are cut evenly among their holders (Li and others 2022)."""
+    present, labels = np.unique(_labels("labels", dataset, clients), return_inverse=True)
+    classes = len(present)
+    fewest = -(-classes // clients)
+    if not fewest <= k <= classes:
         raise UserError(
-            f"by_client found {len(shares)} client ids for {clients} clients; use --clients {len(shares)}"
+            f"labels cannot give each of {clients} clients k={k} of the {classes} labels and leave none out; "
+            f"use k from {fewest} to {classes}"
         )
-    return shares
+    # Client i has label i mod K. Where the clients are fewer than the labels, the others are dealt in turn.
+    dealt = np.concatenate([np.arange(clients) % classes, rng.permutation(np.arange(clients, classes))])
+    holders: list[list[int]] = [[] for _ in range(classes)]
+    for client in range(clients):
+        own = dealt[client::clients]
+        others = rng.choice(np.delete(np.arange(classes), own), k - len(own), replace=False)
+        for label in (*own, *others):
+            holders[label].append(client)
+    owners = np.empty(len(labels), int)
+    for members, sharing in zip(_by_owner(labels), holders, strict=True):
+        owners[rng.permutation(members)] = np.resize(rng.permutation(sharing), len(members))
+    return _by_owner(_without_empty_clients(owners, clients, rng))
+
+
+def by_shards(dataset: Dataset, *, clients: int, rng: np.random.Generator, k: int = 2) -> list[np.ndarray]:
+    """Sorted by label and cut into equal shards, k of which go to each client (McMahan and others 2017)."""
+    labels = _labels("shards", dataset, clients)
+    if not 1 <= k <= len(labels):
+        raise UserError(f"shards needs 1 <= k <= {len(labels)}, the number of examples, got k={k}; try k=2")
+    shard_of_rank = np.arange(len(labels)) * (k * clients) // len(labels)
+    owners = np.empty(len(labels), int)
+    owners[np.argsort(labels, kind="stable")] = rng.permutation(k * clients)[shard_of_rank] // k
+    return _by_owner(_without_empty_clients(owners, clients, rng))
+
+
+def natural(dataset: Dataset, *, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """To the clients that the data name, in the order of their ids."""
+    return _as_named("natural", dataset, clients)
+
+
+def by_client(dataset: Dataset, *, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Another name for natural."""
+    return _as_named("by_client", dataset, clients)
 
 
 SPLITS: dict[str, Callable[..., list[np.ndarray]]] = {
@@ -88,18 +127,53 @@ SPLITS: dict[str, Callable[..., list[np.ndarray]]] = {
     "sorted": sorted_by_label,
     "gamma_similarity": gamma_similarity,
     "fang": fang,
+    "labels": by_labels,
+    "shards": by_shards,
+    "natural": natural,
     "by_client": by_client,
 }
 
 
-def _labels(dataset: Dataset, clients: int) -> np.ndarray:
-    """The training labels, once it is clear that they suffice for `clients`."""
+def _as_named(split: str, dataset: Dataset, clients: int) -> list[np.ndarray]:
+    if dataset.client_ids is None:
+        raise UserError(
+            f"{split} needs data that name their clients: a CSV file with --client-column, an .npz file with "
+            "client_ids, LEAF's files or a folder of texts; use one of those, or another split"
+        )
+    shares = _by_owner(dataset.client_ids)
+    if len(shares) != clients:
+        raise UserError(
+            f"{split} found {len(shares)} client ids for {clients} clients; use --clients {len(shares)}"
+        )
+    return shares
+
+
+def _labels(split: str, dataset: Dataset, clients: int) -> np.ndarray:
+    _count(dataset, clients)
+    if dataset.task == NEXT_TOKEN:
+        raise UserError(
+            f"{split} deals examples by their labels, which a text lacks; use iid, sorted for contiguous "
+            "pieces, or natural"
+        )
+    if dataset.task != REGRESSION:
+        return dataset.train.y
+    target = _first_target(dataset)
+    bins = np.searchsorted(np.quantile(target, np.arange(1, _BINS) / _BINS), target)
+    return np.unique(bins, return_inverse=True)[1]  # Ties leave some bins empty.
+
+
+def _first_target(dataset: Dataset) -> np.ndarray:
+    return dataset.train.y if dataset.train.y.ndim == 1 else dataset.train.y[:, 0]
+
+
+def _count(dataset: Dataset, clients: int) -> int:
+    """The number of training examples, once it is clear that they suffice for `clients`."""
     examples = len(dataset.train.y)
     if not 1 <= clients <= examples:
         raise UserError(
             f"cannot deal {examples} training examples to {clients} clients; use 1 to {examples} clients"
         )
-    return dataset.train.y
+    return examples
 
 
 def _check_share(split: str, name: str, value: float) -> None:

@@ -1,0 +1,133 @@
+"""The cells of a table's column, read as numbers or as categories. A fault is named by its line."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.settings.syntax import same_word
+
+STRINGS = np.dtypes.StringDType()
+_MISSING = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"}
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# Also what a spreadsheet shows for a number, which must not pass for a category.
+_NUMBER_LIKE = re.compile(r"[-+\u2212($€£¥'\s]*[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[-%$€£¥)\s]*")
+_DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
+_SAMPLE = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """`cells` are stripped strings. `source` ends in the word for what `lines` count."""
+
+    name: str
+    cells: np.ndarray
+    lines: np.ndarray
+    source: str
+
+    def fault(self, row: int, problem: str) -> UserError:
+        return UserError(f"{self.source} {self.lines[row]}: the column {self.name!r} {problem}")
+
+    def is_numeric(self) -> bool:
+        """Whether most cells are numbers, so that a word among them is a mistake and not a category."""
+        sample = self.cells[:: max(1, len(self.cells) // _SAMPLE)].tolist()
+        present = [cell for cell in sample if cell.lower() not in _MISSING]
+        return 2 * sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in present) > len(present)
+
+    def has_decimal_commas(self) -> bool:
+        """Whether a cell shows it beyond doubt, which 1,234 does not."""
+        with_commas = self.cells[np.strings.find(self.cells, ",") >= 0]
+        return any(_DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in with_commas)
+
+    def check_points(self) -> None:
+        """Where semicolons separate, 1.250 among whole numbers is as likely to mean 1250."""
+        has_point = np.strings.find(self.cells, ".") >= 0
+        if has_point.any() and not has_point.all() and all(map(_THOUSANDS.fullmatch, self.cells[has_point])):
+            row = int(has_point.argmax())
+            raise self.fault(
+                row,
+                f"holds {self.cells[row]!r}, where the point may mark decimals or thousands; save the numbers "
+                "without thousands separators, or the file with commas between its columns",
+            )
+
+    def numbers(self, decimal: str) -> np.ndarray:
+        cells = self.cells
+        if decimal == ",":  # The marks change places, so that a point is refused as a comma otherwise is.
+            cells = np.strings.replace(np.strings.replace(cells, ".", "_"), ",", ".")
+        if (np.strings.find(cells, "\u2212") >= 0).any():
+            cells = np.strings.replace(cells, "\u2212", "-")
+        try:
+            values = cells.astype(np.float64)
+            bad = ~(np.abs(values) < np.finfo(np.float32).max) | (np.strings.find(cells, "_") >= 0)
+        except ValueError:
+            bad = np.array([not _PLAIN.fullmatch(cell) for cell in cells.tolist()])
+        if bad.any():
+            raise self._no_number(int(bad.argmax()), decimal)
+        return values
+
+    def categories(self) -> np.ndarray:
+        """Each cell in the one spelling of its value."""
+        values, places = np.unique(self.cells, return_inverse=True)
+        is_missing = np.array([value.lower() in _MISSING for value in values.tolist()], bool)[places]
+        if is_missing.any():
+            raise self._missing(int(is_missing.argmax()))
+        return np.array([_one_spelling(value) for value in values.tolist()], STRINGS)[places]
+
+    def _missing(self, row: int) -> UserError:
+        shown = f" ({self.cells[row]!r})" if self.cells[row] else ""
+        return self.fault(
+            row,
+            f"has a missing value{shown}; fill it in, delete the row, or leave the column out with "
+            "--drop-columns",
+        )
+
+    def _no_number(self, row: int, decimal: str) -> UserError:
+        cell = self.cells[row]
+        if cell.lower() in _MISSING:
+            return self._missing(row)
+        if _THOUSANDS.fullmatch(cell):
+            problem = (
+                "whose mark may stand before decimals or thousands; save it without thousands separators"
+            )
+        elif _PLAIN.fullmatch(cell.replace(",", ".")) and {".": ",", ",": "."}[decimal] in cell:
+            problem = f"but the decimal mark of other numbers is {decimal!r}; use one mark throughout"
+        elif _PLAIN.fullmatch(cell.replace(",", ".")):
+            problem = "which is beyond float32; rescale the column"
+        else:
+            problem = (
+                "which is not a plain number; correct it and remove any units and thousands separators, or "
+                "name the column in --categorical-columns or --drop-columns"
+            )
+        return self.fault(row, f"holds {cell!r}, {problem}")
+
+
+def decimal_mark(columns: Iterable[Column]) -> str:
+    return "," if any(column.has_decimal_commas() for column in columns) else "."
+
+
+def named(name: str, names: Sequence[str]) -> list[int]:
+    """The places of that name, or else of those that differ from it only in case, spaces and hyphens."""
+    exact = [place for place, other in enumerate(names) if other == name]
+    return exact or [place for place, other in enumerate(names) if other and same_word(other, name)]
+
+
+def in_order(values: np.ndarray) -> list[str]:
+    """The distinct categories: numbers by their size, and then words."""
+    distinct: list[str] = np.unique(values).tolist()
+    return sorted(distinct, key=lambda one: (0, float(one)) if _PLAIN.fullmatch(one) else (1, 0.0))
+
+
+def places_in(categories: Sequence[str], values: np.ndarray) -> np.ndarray:
+    """Each value's place among the categories, or -1."""
+    places = {category: place for place, category in enumerate(categories)}
+    return np.fromiter((places.get(value, -1) for value in values), np.int32, len(values))
+
+
+def _one_spelling(cell: str) -> str:
+    """Spreadsheets and pandas rewrite true as TRUE or True, and 3 as 3.0."""
+    if cell.lower() in ("true", "false"):
+        return cell.lower()
+    return re.sub(r"^(-?\d+)[.,]0$", r"\1", cell)

@@ -1,0 +1,97 @@
+"""CIFAR-10 and CIFAR-100, from their archives or unpacked."""
+
+import functools
+import tarfile
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data.arrays import Stored
+from jaxrobust.experiments.data.downloads import CIFAR100_ARCHIVE, CIFAR_ARCHIVE, how_to_supply
+from jaxrobust.experiments.data.formats.readers import reading
+from jaxrobust.experiments.data.formats.unpickling import load_arrays
+from jaxrobust.experiments.errors import UserError
+
+_PIXELS = 3 * 32 * 32
+_Batch = tuple[np.ndarray, np.ndarray]
+
+
+class _Version(NamedTuple):
+    """The last of `batches` is for testing."""
+
+    folder: str
+    archive: str
+    batches: Sequence[str]
+    decode: Callable[[IO[bytes]], _Batch]
+
+
+def stored(name: str, folder: Path) -> Stored:
+    versions = _versions(name)
+    for version in versions:
+        places = [folder / version.folder, folder]
+        sources = [place for place in places if (place / version.batches[0]).is_file()]
+        sources += [path for path in [folder / version.archive] if path.is_file()]
+        if sources:
+            *train, test = _read(sources[0], version, "CIFAR-10" if name == "cifar10" else "CIFAR-100")
+            images, labels = zip(*train, strict=True)
+            return Stored(np.concatenate(images), np.concatenate(labels), *test, y_kind=np.array("classes"))
+    wanted = " nor ".join(f"{version.archive} nor {version.folder}" for version in versions)
+    raise UserError(f"{folder} holds neither {wanted}. {how_to_supply(name)}")
+
+
+def _versions(name: str) -> list[_Version]:
+    if name == "cifar10":
+        batches = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+        return [
+            _Version("cifar-10-batches-py", CIFAR_ARCHIVE, batches, functools.partial(_pickled, "labels"))
+        ]
+    is_coarse = name.endswith("coarse")
+    pickled = functools.partial(_pickled, "coarse_labels" if is_coarse else "fine_labels")
+    binary = functools.partial(_binary, 0 if is_coarse else 1)
+    return [
+        _Version("cifar-100-python", CIFAR100_ARCHIVE, ("train", "test"), pickled),
+        _Version("cifar-100-binary", "cifar-100-binary.tar.gz", ("train.bin", "test.bin"), binary),
+    ]
+
+
+def _read(source: Path, version: _Version, title: str) -> list[_Batch]:
+    found = {}
+    if source.is_dir():
+        for name in version.batches:
+            with reading(source / name, f"a {title} batch"), (source / name).open("rb") as batch:
+                found[name] = version.decode(batch)
+        return list(found.values())
+    # As a stream, since seeking in a compressed archive decompresses it again from the start.
+    with reading(source, f"the {title} archive"), tarfile.open(source, "r|*") as archive:
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if name in version.batches and member.isfile() and (file := archive.extractfile(member)):
+                found[name] = version.decode(file)
+        if missing := [name for name in version.batches if name not in found]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
+    return [found[name] for name in version.batches]
+
+
+def _pickled(key: str, file: IO[bytes]) -> _Batch:
+    batch = load_arrays(file, ("data", key))
+    pixels = batch["data"]
+    if pixels.dtype != np.uint8 or pixels.shape[1:] != (_PIXELS,):
+        raise ValueError(f"its images are {pixels.dtype} {pixels.shape}, not rows of {_PIXELS} bytes")
+    return _channels_last(pixels), batch[key]
+
+
+def _binary(label_byte: int, file: IO[bytes]) -> _Batch:
+    """A record is the coarse label, the fine label and the image."""
+    content = np.frombuffer(file.read(), np.uint8)
+    if not len(content) or len(content) % (2 + _PIXELS):
+        raise ValueError(f"its {len(content)} bytes are no whole number of records of {2 + _PIXELS}")
+    records = content.reshape(-1, 2 + _PIXELS)
+    if records[:, 0].max() >= 20 or records[:, 1].max() >= 100:
+        raise ValueError("its records do not start with one of 20 coarse and one of 100 fine labels")
+    return _channels_last(records[:, 2:]), records[:, label_byte]
+
+
+def _channels_last(planes: np.ndarray) -> np.ndarray:
+    return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)

@@ -1,0 +1,127 @@
+"""The columns of a CSV or TSV file, as spreadsheets save it: any usual separator, under any title."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import cells
+from jaxrobust.experiments.data.cells import Column
+from jaxrobust.experiments.data.formats.readers import open_text
+from jaxrobust.experiments.errors import UserError, suggest
+
+_SEPARATORS = ",;\t|"
+_HEAD_LINES = 100  # The header is looked for among these.
+_CELLS_AT_A_TIME = 200_000
+
+
+class Header(NamedTuple):
+    """`line` counts from 1. Unnamed columns have an empty name."""
+
+    path: Path
+    line: int
+    separator: str
+    names: list[str]
+
+    def place(self, name: str, flag: str) -> int:
+        places = cells.named(name, self.names)
+        if len(places) > 1:
+            raise UserError(
+                f"{self.path}, line {self.line}: {len(places)} columns are named {name!r}; rename one"
+            )
+        if not places:
+            raise UserError(
+                f"{self.path}, line {self.line}: the header has no column {name!r} ({flag}); "
+                f"{suggest(name, filter(None, self.names))}"
+            )
+        return places[0]
+
+    def places(self, listed: str | None, flag: str) -> list[int]:
+        """Of names with commas between them, unless the commas are part of one name."""
+        if listed is None:
+            return []
+        names = [listed] if cells.named(listed, self.names) else listed.split(",")
+        return list(dict.fromkeys(self.place(name.strip(), flag) for name in names if name.strip()))
+
+
+def find_header(path: Path, target: str | None) -> Header:
+    """The row that names the target, and failing that the first widest row, for the message that says so."""
+    with open_text(path) as file:
+        head = list(itertools.islice(file, _HEAD_LINES))
+    declared = re.match(r'"?sep=(.)', head[0], re.IGNORECASE) if head else None
+    rows = [
+        Header(path, line, separator, _without_trailing_blanks(row))
+        for separator in (declared[1] if declared else _SEPARATORS)
+        for line, row in _rows(path, head, separator, strict=False)
+        if sum(map(bool, row)) > 1
+    ]
+    if not rows:
+        raise UserError(
+            f"{path} has no row of two or more columns; separate them with commas, semicolons or tabs"
+        )
+    wanted = [target, target.partition(",")[0]] if target else []
+    naming = [row for row in rows if any(cells.named(name, row.names) for name in wanted)]
+    # A row of data is wider under the wrong separator if it has decimal commas, so only words count.
+    header = max(naming or rows, key=lambda row: (_words(row.names), len(row.names), -row.line))
+    if not naming and 2 * _words(header.names) <= len(header.names):
+        raise UserError(f"{path} has no header; add a first line that names the columns, and then --target")
+    return header
+
+
+def read_columns(header: Header) -> list[Column]:
+    """One for each name of the header. Rows without any value are skipped."""
+    path, width = header.path, len(header.names)
+    blocks, lines = [], []
+    with open_text(path) as file:
+        rows = _rows(path, itertools.islice(file, header.line - 1, None), header.separator, header.line)
+        next(rows)
+        while block := list(itertools.islice(rows, max(1, _CELLS_AT_A_TIME // width))):
+            lines.append(np.array([line for line, _ in block]))
+            blocks.append(np.array([_fitted(header, line, row) for line, row in block], cells.STRINGS))
+    if not blocks:
+        raise UserError(f"{path} has no rows below its header in line {header.line}; check the file")
+    numbers = np.concatenate(lines)
+    return [
+        Column(name, np.concatenate([block[:, place] for block in blocks]), numbers, f"{path}, line")
+        for place, name in enumerate(header.names)
+    ]
+
+
+def _rows(
+    path: Path, lines: Iterable[str], separator: str, first: int = 1, *, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    """The stripped cells of each row that has any, with the line that it starts in."""
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), first
+    try:
+        for row in reader:
+            stripped = [cell.strip() for cell in row]
+            if any(stripped):
+                yield line, stripped
+            line = first + reader.line_num
+    except csv.Error as error:
+        if strict:
+            raise UserError(
+                f"{path}, line {line}: {error}; put quotation marks in pairs around whole values"
+            ) from None
+
+
+def _fitted(header: Header, line: int, row: list[str]) -> list[str]:
+    width = len(header.names)
+    if len(row) < width or any(row[width:]):
+        raise UserError(
+            f"{header.path}, line {line}: the row has {len(row)} values, but the header in line {header.line} "
+            f"has {width}; complete or delete the row, and quote any value that holds {header.separator!r}"
+        )
+    return row[:width]
+
+
+def _without_trailing_blanks(row: list[str]) -> list[str]:
+    return row[: max(place for place, cell in enumerate(row) if cell) + 1]
+
+
+def _words(row: Sequence[str]) -> int:
+    return sum(bool(re.match(r"\W*[^\W\d]", cell)) for cell in row)

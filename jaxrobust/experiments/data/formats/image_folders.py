@@ -1,0 +1,175 @@
+"""Images in a folder for each class, unpacked or as a zip archive. Tiny-ImageNet is one such."""
+
+import io
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import files, holdout, limits, pictures, targets
+from jaxrobust.experiments.data.examples import CLASSIFICATION, Dataset, Examples
+from jaxrobust.experiments.data.formats import readers
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.data.scaling import pixel_scale, standardise
+from jaxrobust.experiments.errors import UserError
+
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+)
+_NOTES = (".txt", ".csv", ".json", ".md", ".xml")
+_PARTS = {"train": ("train", "training"), "test": ("test", "testing"), "val": ("val", "valid", "validation")}
+_ANNOTATIONS = "val_annotations.txt"
+
+_Name = tuple[str, ...]
+_Labelled = dict[_Name, str]
+
+
+class _Tree(NamedTuple):
+    """The visible files of a folder or an archive, by the parts of their paths."""
+
+    path: Path
+    names: list[_Name]
+    read: Callable[[_Name], bytes]
+
+    def shown(self, name: _Name) -> str:
+        return str(self.path.joinpath(*name))
+
+
+def load(path: Path, options: Options) -> Dataset:
+    if path.is_dir():
+        start = len(os.path.join(path, ""))  # noqa: PTH118 (pathlib is slow on 100,000 files)
+        names = [tuple(file.path[start:].split(os.sep)) for file in files.files_under(path)]  # noqa: PTH206
+        return _load(_Tree(path, names, lambda name: path.joinpath(*name).read_bytes()), options)
+    with readers.reading(path, "a zip archive"):
+        archive = zipfile.ZipFile(path)
+    with archive:
+        members = (tuple(member.split("/")) for member in archive.namelist() if not member.endswith("/"))
+        names = sorted(name for name in members if all(map(files.is_visible, name)))
+        return _load(_Tree(path, names, lambda name: archive.read("/".join(name))), options)
+
+
+def _load(tree: _Tree, options: Options) -> Dataset:
+    name, parts = str(tree.path), _parts(tree)
+    train, test, validation = parts["train"], parts["test"] or parts["val"], parts["test"] and parts["val"]
+    what = "images with a test folder" if test else "a folder of images"
+    options.allow(what, [CLASSIFICATION], "image_size", *([] if test else ["test_fraction"]))
+    if validation and options.validation_fraction not in (0, Options.validation_fraction):
+        raise UserError(f"{name} has its own validation folder; leave out --validation-fraction")
+    corrections = _left_out(tree, {*train, *test, *validation}, is_tested=bool(test))
+    if not test:
+        is_training, _ = holdout.train_and_test(name, len(train), options.test_fraction)
+        test = {file: train[file] for file, kept in zip(train, is_training, strict=True) if not kept}
+        train = {file: label for file, label in train.items() if file not in test}
+    validation = validation if options.validation_fraction else {}
+    y = targets.classes(
+        name, np.array(list(train.values())), np.array([*test.values(), *validation.values()])
+    )
+    pixels = _pixels(tree, [*train, *test, *validation], options.image_size)
+    done = standardise(name, pixels[: len(train)], pixels[len(train) :], pixel_scale(pixels[: len(train)]))
+    encoder = pictures.Pictures(pixels.shape[1:], done.scaler, options.image_size)
+    x = targets.Inputs(done.train, done.test[: len(test)], encoder, done.brightest, done.darkest, corrections)
+    whole = targets.joined(x, y._replace(test=y.test[: len(test)]))
+    return replace(whole, validation=Examples(done.test[len(test) :], y.test[len(test) :]))
+
+
+def _parts(tree: _Tree) -> dict[str, _Labelled]:
+    """Each part's images with their classes. A part without labels, as Tiny-ImageNet's test/, is empty."""
+    images = [name for name in tree.names if name[-1].lower().endswith(SUFFIXES)]
+    depth = 0  # Archives and downloads wrap everything in one folder.
+    while len(tops := {name[depth].lower() for name in images if len(name) > depth + 1}) == 1:
+        if tops & set(_PARTS["train"]):
+            break
+        depth += 1
+    if tops & set(_PARTS["train"]):
+        deep = [name for name in images if len(name) > depth + 2]
+        parts = {
+            part: {name: name[depth + 1] for name in deep if name[depth].lower() in spellings}
+            for part, spellings in _PARTS.items()
+        }
+        parts["val"] = _annotated(tree, parts["val"], depth)
+    else:
+        parts = {
+            "train": {name: name[depth] for name in images if len(name) > depth + 1},
+            "test": {},
+            "val": {},
+        }
+    classes = set(parts["train"].values())
+    if len(classes) < 2:
+        raise UserError(
+            f"{tree.path} has no two folders of images; give each class its own, as in train/cat/1.png or cat/1.png"
+        )
+    for part in ("test", "val"):
+        named = set(parts[part].values())
+        if len(named) == 1 and not named & classes:
+            parts[part] = {}
+        elif unknown := sorted(named - classes):
+            raise UserError(
+                f"{tree.path}: the class {unknown[0]!r} is in the {part} folder but not in the training folder; "
+                "name the classes alike in both"
+            )
+    return parts
+
+
+def _annotated(tree: _Tree, images: _Labelled, depth: int) -> _Labelled:
+    """Tiny-ImageNet keeps its validation images in one folder, and their classes in a list."""
+    lists = [name for name in tree.names if name[depth + 1 :] == (_ANNOTATIONS,)]
+    if not lists or set(images.values()) != {"images"}:
+        return images
+    with readers.reading(Path(tree.shown(lists[0])), "lines of a file name and its class"):
+        rows = (line.split() for line in tree.read(lists[0]).decode("utf-8-sig").splitlines() if line.strip())
+        classes = {row[0]: row[1] for row in rows}
+    if absent := [name for name in images if name[-1] not in classes]:
+        raise UserError(
+            f"{tree.shown(lists[0])} gives no class for {absent[0][-1]}; add it or delete the image"
+        )
+    return {name: classes[name[-1]] for name in images}
+
+
+def _left_out(tree: _Tree, used: set[_Name], *, is_tested: bool) -> tuple[str, ...]:
+    others = [name for name in tree.names if name not in used and not name[-1].lower().endswith(_NOTES)]
+    if is_tested:  # Test images without labels are usual beside a labelled val/.
+        others = [name for name in others if not {part.lower() for part in name[:-1]} & set(_PARTS["test"])]
+    if not others:
+        return ()
+    return (
+        f"{len(others)} files that are no images or have no class are left out, such as {'/'.join(others[0])}",
+    )
+
+
+def _pixels(tree: _Tree, names: Sequence[_Name], side: int | None) -> np.ndarray:
+    """NHWC bytes, with one channel if every image is grey."""
+    if side is not None:
+        limits.check_size(str(tree.path), len(names), side * side, "lower --image-size")
+    x = None
+    for index, name in enumerate(names):
+        shown = tree.shown(name)
+        with readers.reading(shown, "an image"):
+            content = tree.read(name)
+        image = np.atleast_3d(np.asarray(pictures.decoded(io.BytesIO(content), shown, side)))
+        if x is not None and image.shape[:2] != x.shape[1:3]:
+            raise UserError(
+                f"{shown} is {image.shape[1]}x{image.shape[0]}, but {tree.shown(names[0])} is "
+                f"{x.shape[2]}x{x.shape[1]}; bring all to one size with --image-size, such as --image-size 64"
+            )
+        if x is None or image.shape[2] > x.shape[3]:
+            limits.check_size(str(tree.path), len(names), image.size, "shrink them with --image-size")
+            earlier, x = x, np.empty((len(names), *image.shape), np.uint8)
+            x[:index] = 0 if earlier is None else earlier[:index]
+        x[index] = image
+    assert x is not None
+    return x

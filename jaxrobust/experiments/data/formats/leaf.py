@@ -1,0 +1,208 @@
+"""LEAF's JSON files (Caldas and others 2018), in which each user is a client."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import arrays, files, holdout, labels, targets, tokens
+from jaxrobust.experiments.data.examples import CLASSIFICATION, NEXT_TOKEN, REGRESSION, Dataset
+from jaxrobust.experiments.data.formats import readers
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.data.scaling import Scale, pixel_scale
+from jaxrobust.experiments.data.tokens import Text
+from jaxrobust.experiments.errors import UserError
+
+ALPHABET = "\n !\"&'(),-.0123456789:;>?ABCDEFGHIJKLMNOPQRSTUVWXYZ[]abcdefghijklmnopqrstuvwxyz}"
+_SIDE = 28
+_IMAGES, _ROWS, _CHARACTERS, _SENTENCES = "images", "rows of numbers", "windows of characters", "sentences"
+_TASKS = {_CHARACTERS: (NEXT_TOKEN,)}
+_FORM = "it needs 'users', and under 'user_data' the lists 'x' and 'y' of each of them"
+
+
+class _Share(NamedTuple):
+    """A user's examples. Characters are their code points."""
+
+    kind: str
+    x: np.ndarray
+    y: np.ndarray
+
+
+class _Part(NamedTuple):
+    kind: str
+    x: np.ndarray
+    y: np.ndarray
+    owners: np.ndarray
+
+
+def json_files(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in files.entries(folder) if entry.name.lower().endswith(".json")]
+
+
+def load(path: Path, options: Options) -> Dataset:
+    """A folder with train/ and test/, or one folder or file that is divided here."""
+    train_folder = files.subfolder(path, "train") if path.is_dir() else None
+    test_path = train_folder and files.subfolder(path, "test")
+    train = _read(train_folder or path)
+    allowed = [] if test_path else ["test_data", "test_fraction"]
+    allowed += ["tokens", "sequence_length", "vocabulary_size"] if train.kind == _SENTENCES else []
+    what = f"LEAF's {train.kind}" + " with a test folder" * bool(test_path)
+    options.allow(what, _TASKS.get(train.kind, (CLASSIFICATION, REGRESSION)), *allowed)
+    if options.test_data is not None:
+        test_path = files.existing(options.test_data, options.data_dir, "--test-data")
+    name = str(path)
+    train, test = (train, _read(test_path)) if test_path else _divided(name, train, options.test_fraction)
+    if _form(train) != _form(test):
+        raise UserError(f"{name} trains on {_form(train)} but tests on {_form(test)}; store both alike")
+    if train.kind == _CHARACTERS:
+        return targets.joined(*_characters(train, test), train.owners)
+    if train.kind == _SENTENCES:
+        x = _sentences(train.x, test.x, options)
+    else:
+        x = _images(name, train.x, test.x) if train.kind == _IMAGES else arrays.scaled(name, train.x, test.x)
+    return targets.joined(x, _targets(name, x.train, train, test, options.task), train.owners)
+
+
+def _read(path: Path) -> _Part:
+    users: list[str] = []
+    shares: list[_Share] = []
+    for source in json_files(path) if path.is_dir() else [path]:
+        for user, share in _read_file(source).items():
+            if shares and _form(share) != _form(shares[0]):
+                raise UserError(
+                    f"{source}: the user {user} has {_form(share)}, but {users[0]} has {_form(shares[0])}; "
+                    "keep one data set in a folder"
+                )
+            users.append(user)
+            shares.append(share)
+    if not shares:
+        raise UserError(f"{path} holds no example in LEAF's .json files; check the path")
+    kind, sizes = shares[0].kind, [len(share.y) for share in shares]
+    y = np.concatenate([share.y for share in shares])
+    x = np.empty((len(y), *shares[0].x.shape[1:]), shares[0].x.dtype)
+    # From the end, so that each user's memory is given back as soon as it is copied.
+    for end, size in zip(np.cumsum(sizes)[::-1], sizes[::-1], strict=True):
+        x[end - size : end] = shares.pop().x
+    return _Part(kind, x, y, np.repeat(holdout.numbered(np.array(users)), sizes))
+
+
+def _read_file(path: Path) -> dict[str, _Share]:
+    with readers.open_text(path) as file:
+        try:
+            stored = json.load(file, object_hook=_as_share)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path} is not valid JSON ({error}); replace it with an intact copy") from None
+    try:
+        shares = {str(user): stored["user_data"][str(user)] for user in stored["users"]}
+    except (KeyError, TypeError) as error:
+        lack = f" and lacks {error}" if isinstance(error, KeyError) else ""
+        raise UserError(f"{path} is not in LEAF's format{lack}; {_FORM}") from None
+    for user, share in shares.items():
+        if share is not None and not isinstance(share, _Share):
+            raise UserError(f"{path}: the user {user} {share if isinstance(share, str) else 'lacks x or y'}")
+    return {user: share for user, share in shares.items() if share is not None}
+
+
+def _as_share(entry: dict[str, Any]) -> Any:
+    """Packs each user while the file is parsed, since Python's numbers take eight times the memory.
+
+    It does not know the user's name, so it returns a fault as a sentence, and no examples as None.
+    """
+    x, y = entry.get("x"), entry.get("y")
+    if not isinstance(x, list) or not isinstance(y, list):
+        return entry
+    if len(x) != len(y):
+        return f"has {len(x)} entries in x and {len(y)} in y; give one target for each example"
+    try:
+        return _packed(x, y) if x else None
+    except (ValueError, TypeError, LookupError, OverflowError):
+        return (
+            "has examples that cannot be read; x must hold equally long rows of numbers, equally long strings "
+            "with the next character as y, or sentences, and y one number or word for each"
+        )
+
+
+def _packed(x: list[Any], y: list[Any]) -> _Share:
+    words = all(isinstance(label, str) for label in y)
+    answers = np.array(y, str if words else np.float64).reshape(len(y))
+    if not words and not np.isfinite(answers).all():
+        raise ValueError
+    if isinstance(x[0], str) and words and set(map(len, y)) == {1} and len(set(map(len, x))) == 1:
+        return _Share(
+            _CHARACTERS, np.array(x, str).view(np.int32).reshape(len(x), -1), answers.view(np.int32)
+        )
+    if isinstance(x[0], str) or isinstance(x[0][-1], str):
+        texts = [row if isinstance(row, str) else row[-1] for row in x]  # Sent140's text is its fifth field.
+        if not all(isinstance(text, str) for text in texts) or texts[0].endswith((".jpg", ".png")):
+            raise ValueError
+        return _Share(_SENTENCES, np.array(texts, object), answers)
+    rows = np.array(x, np.float64)
+    if rows.shape[1:] in {(_SIDE**2,), (_SIDE, _SIDE)}:
+        return _Share(_IMAGES, rows.astype(np.float32).reshape(-1, _SIDE, _SIDE, 1), answers)
+    if rows.ndim != 2:
+        raise ValueError
+    return _Share(_ROWS, rows, answers)
+
+
+def _form(part: _Share | _Part) -> str:
+    shape = f" of {part.x.shape[1]}" if part.kind in (_ROWS, _CHARACTERS) else ""
+    return part.kind + shape + " labelled with words" * (part.y.dtype.kind == "U")
+
+
+def _divided(name: str, whole: _Part, fraction: float) -> tuple[_Part, _Part]:
+    kind, x, y, owners = whole
+    gap = holdout.overlap(x) if kind == _CHARACTERS else 0
+    train, test = holdout.train_and_test(name, len(y), fraction, owners, gap)
+    tested = _Part(kind, x[test], y[test], owners[test])
+    return _Part(kind, holdout.compacted(x, train), y[train], owners[train]), tested
+
+
+def _images(name: str, train: np.ndarray, test: np.ndarray) -> targets.Inputs:
+    """FEMNIST's paper is white, where a white trigger would not show and black padding would."""
+    scale = pixel_scale(train)
+    if not scale.mean > (scale.white + scale.black) / 2:
+        return arrays.scaled(name, train, test, scale, in_place=True)
+    inverted = Scale(scale.mean, -scale.std, white=scale.black, black=scale.white)
+    correction = "the images are inverted, so that the ink is bright on a dark ground, as in MNIST"
+    return arrays.scaled(name, train, test, inverted, in_place=True)._replace(corrections=(correction,))
+
+
+def _characters(train: _Part, test: _Part) -> tuple[targets.Inputs, targets.Targets]:
+    """LEAF's 80 symbols, the last of which stands for all others. Text in another script gets its own."""
+    points, counts = np.unique(train.y, return_counts=True)
+    met = Counter(dict(zip(map(chr, points.tolist()), counts.tolist(), strict=True)))
+    length = train.x.shape[1]
+    corrections: tuple[str, ...] = ()
+    if sum(met[character] for character in ALPHABET) >= 0.95 * met.total():
+        text = Text("characters", tuple(ALPHABET), length, len(ALPHABET) - 1, ALPHABET.index(" "), True)
+    else:
+        text = Text(
+            "characters", tokens.commonest(met, len(met) + 1, (tokens.UNKNOWN,)), length, pads_first=True
+        )
+        corrections = (
+            f"the text is not in LEAF's 80 symbols, so it has a vocabulary of its own, of {text.count}",
+        )
+    numbers = text.numbered(map(chr, range(max(int(part.max()) for part in (*train[1:3], *test[1:3])) + 1)))
+    for x in (train.x, test.x):
+        for block in np.array_split(x, 1 + len(x) // 10_000):
+            block[:] = numbers[block]
+    inputs = targets.Inputs(train.x, test.x, text, float(text.count - 1), corrections=corrections)
+    return inputs, targets.next_tokens(numbers[train.y], numbers[test.y], text)
+
+
+def _sentences(train: np.ndarray, test: np.ndarray, options: Options) -> targets.Inputs:
+    counts = Counter(word for text in train for word in tokens.cut(text, "words"))
+    vocabulary = tokens.commonest(counts, options.vocabulary_size, (tokens.PADDING, tokens.UNKNOWN))
+    text = Text("words", vocabulary, options.sequence_length, unknown=1, padding=0, pads_first=True)
+    return targets.Inputs(text(train), text(test), text, float(text.count - 1))
+
+
+def _targets(name: str, x: np.ndarray, train: _Part, test: _Part, task: str | None) -> targets.Targets:
+    """FEMNIST's labels keep their numbers, even in a sample that lacks some of them."""
+    y = np.concatenate([train.y, test.y])
+    is_numbered = y.dtype.kind == "f" and np.all((y >= 0) & (y < labels.MAX_CLASSES) & (y == np.floor(y)))
+    if train.kind == _IMAGES and is_numbered and task != REGRESSION:
+        return targets.Targets(train.y.astype(np.int32), test.y.astype(np.int32), int(y.max()) + 1)
+    return targets.of_column(name, x.reshape(len(x), -1), train.y, test.y, task)

@@ -1,0 +1,134 @@
+"""LIBSVM's text format: a line for each example, as `label index:value index:value`."""
+
+import io
+import itertools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import arrays, files, holdout, limits, targets
+from jaxrobust.experiments.data.examples import CLASSIFICATION, REGRESSION, Dataset
+from jaxrobust.experiments.data.formats.readers import open_text
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.errors import UserError
+
+_EXAMPLE = re.compile(r"^\s*[-+.\d][-+.,\deE]*[ \t]+(qid:\d+\s+)?\d+:[-+.,\deE]+([ \t]+\d+:|\s*$|\s*#)", re.M)
+_BLOCK_CHARACTERS = 1 << 18
+_FEWER = "keep fewer examples or features, since they are held as a dense table"
+
+
+class _Block(NamedTuple):
+    """`x` is sparse, and its columns are the file's indices as they are written."""
+
+    x: Any
+    y: np.ndarray
+
+
+def starts_like_it(head: str) -> bool:
+    return bool(_EXAMPLE.search(head))
+
+
+def load(path: Path, options: Options) -> Dataset:
+    options.allow("a LIBSVM file", (CLASSIFICATION, REGRESSION), "test_data", "test_fraction", "num_features")
+    name, blocks, tested = str(path), _read(path, options.num_features), []
+    if options.test_data is not None:
+        tested = _read(
+            files.existing(options.test_data, options.data_dir, "--test-data"), options.num_features
+        )
+    first, width = _columns(name, blocks + tested, options.num_features)
+    y = np.concatenate([block.y for block in blocks + tested])
+    limits.check_size(name, len(y), width, _FEWER)
+    if tested:
+        train = np.arange(len(y)) < sum(len(block.y) for block in blocks)
+        test = ~train
+    else:
+        train, test = holdout.train_and_test(name, len(y), options.test_fraction)
+    x_train, x_test = (_dense(blocks + tested, part, first, width) for part in (train, test))
+    x = arrays.scaled(name, x_train, x_test, in_place=True)
+    return targets.joined(x, targets.of_column(name, x.train, y[train], y[test], options.task))
+
+
+def _read(path: Path, num_features: int | None) -> list[_Block]:
+    """In blocks, so that a file that is too large is refused early and a fault can be traced to its line."""
+    blocks, lines_before, examples, width = [], 0, 0, 0
+    with open_text(path) as file:
+        while lines := file.readlines(_BLOCK_CHARACTERS):
+            try:
+                block = _parsed(lines, num_features)
+            except ValueError:
+                raise _fault(path, lines, lines_before, num_features) from None
+            examples, width = examples + len(block.y), max(width, block.x.shape[1])
+            limits.check_size(str(path), examples, width, _FEWER)
+            blocks.append(block)
+            lines_before += len(lines)
+    if not examples:
+        raise UserError(f"{path} holds no example; write one a line, as in '1 3:0.5 7:1'")
+    return blocks
+
+
+def _parsed(lines: list[str], num_features: int | None) -> _Block:
+    from sklearn.datasets import load_svmlight_file  # slow to import, and only this format needs it
+
+    too_high = (
+        f"an index is above the limit of {limits.MAX_FEATURES:,}; number the features from 1 without gaps"
+    )
+    try:
+        x, y = load_svmlight_file(io.BytesIO("".join(lines).encode()), dtype=np.float32, zero_based=True)
+    except OverflowError:
+        raise ValueError(too_high) from None
+    except ValueError as error:
+        raise ValueError(
+            f"{str(error).rstrip('.')}; write it like '1 3:0.5 7:1', with rising indices"
+        ) from None
+    highest = x.shape[1] - 1
+    if highest > limits.MAX_FEATURES:
+        raise ValueError(too_high)
+    if num_features is not None and highest > num_features:
+        raise ValueError(
+            f"the index {highest} is beyond --num-features {num_features}; raise that or drop it"
+        )
+    if not (np.isfinite(x.data).all() and np.isfinite(y).all()):
+        raise ValueError("a value is NaN or beyond float32; fill it in or delete the line")
+    return _Block(x, y)
+
+
+def _fault(path: Path, lines: list[str], lines_before: int, num_features: int | None) -> UserError:
+    """The first line that fails, found by halving."""
+    while len(lines) > 1:
+        half = len(lines) // 2
+        try:
+            _parsed(lines[:half], num_features)
+            lines, lines_before = lines[half:], lines_before + half
+        except ValueError:
+            lines = lines[:half]
+    try:
+        _parsed(lines, num_features)
+    except ValueError as error:
+        return UserError(f"{path}, line {lines_before + 1}: {error}")
+    raise AssertionError("a block of lines failed, but none of them does")
+
+
+def _columns(name: str, blocks: list[_Block], num_features: int | None) -> tuple[int, int]:
+    """The first index and the width. Indices start at 1, unless there is a 0, as scikit-learn writes."""
+    first = 0 if any((block.x.indices == 0).any() for block in blocks) else 1
+    width = max(block.x.shape[1] for block in blocks) - first
+    if not width:
+        raise UserError(f"{name} holds labels but no features; write each line like '1 3:0.5 7:1'")
+    if num_features is not None and not width <= num_features <= limits.MAX_FEATURES:
+        raise UserError(
+            f"{name} has {width} features, counted from {first}; set --num-features from {width} to "
+            f"{limits.MAX_FEATURES}, or leave it out"
+        )
+    return first, num_features or width
+
+
+def _dense(blocks: list[_Block], wanted: np.ndarray, first: int, width: int) -> np.ndarray:
+    x, filled = np.zeros((wanted.sum(), width), np.float32), 0
+    starts = itertools.accumulate((len(block.y) for block in blocks), initial=0)
+    for start, block in zip(starts, blocks, strict=False):
+        entries = block.x[wanted[start : start + len(block.y)]].tocoo()
+        x[filled + entries.row, entries.col - first] = entries.data
+        filled += entries.shape[0]
+    return x

@@ -1,0 +1,227 @@
+"""A CSV or TSV file as a data set: which column is what, and the targets, clients and inputs from them."""
+
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.experiments.data import cells, files, holdout, limits, targets
+from jaxrobust.experiments.data.cells import Column
+from jaxrobust.experiments.data.examples import CLASSIFICATION, REGRESSION, Dataset
+from jaxrobust.experiments.data.formats.delimited import Header, find_header, read_columns
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.data.scaling import Scaler, standardise
+from jaxrobust.experiments.data.tables import Table
+from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+_OPTIONS = ("target", "client_column", "drop_columns", "categorical_columns", "test_data", "test_fraction")
+_ROW_NUMBERS = re.compile(r"(Unnamed: 0)?")  # What pandas and R call their index, and pandas reads it as.
+_FEW_CATEGORIES = 20
+
+
+class _Roles(NamedTuple):
+    """Columns by their places in the header."""
+
+    targets: list[int]
+    client: list[int]
+    numeric: list[int]
+    categorical: list[int]
+    declared: list[int]
+
+
+class _Rows(NamedTuple):
+    """The columns in use, from the training file and then the test file, and the masks of the two parts."""
+
+    values: dict[int, np.ndarray]
+    train: np.ndarray
+    test: np.ndarray
+
+
+def load(path: Path, options: Options) -> Dataset:
+    options.allow("a CSV file", (CLASSIFICATION, REGRESSION), *_OPTIONS)
+    header = find_header(path, options.target)
+    if options.target is None:
+        names = ", ".join(filter(None, header.names))
+        raise UserError(f"{path}: name the column to predict with --target; the columns are {names}")
+    header.places(options.target, "--target")  # Before a large file is read.
+    columns = read_columns(header)
+    roles, corrections = _roles(header, columns, options)
+    used = {place: columns[place] for place in roles.targets + roles.numeric + roles.categorical}
+    as_numbers = roles.numeric + [
+        place for place in roles.targets if _is_quantity(columns[place], options, place in roles.declared)
+    ]
+    values, decimal = _values(header, used, as_numbers, ".")
+    count = len(columns[0].cells)
+    owners = _owners(columns[roles.client[0]]) if roles.client else None
+    if options.test_data is None:
+        rows = _Rows(values, *holdout.train_and_test(str(path), count, options.test_fraction, owners))
+    else:
+        rows = _with_test_file(values, used, as_numbers, decimal, options)
+    for place in roles.categorical:
+        _check_categories(columns[place], rows, place, is_declared=place in roles.declared)
+    del columns, used  # The strings take several times the memory of the numbers.
+    x = _inputs(header, roles, rows, decimal)._replace(corrections=corrections)
+    y = _targets(header, roles, rows, x.train, options.task)
+    return targets.joined(x, y, None if owners is None else owners[rows.train[:count]])
+
+
+def _roles(header: Header, columns: list[Column], options: Options) -> tuple[_Roles, tuple[str, ...]]:
+    wanted = header.places(options.target, "--target")
+    client = header.places(options.client_column, "--client-column")
+    dropped = header.places(options.drop_columns, "--drop-columns")
+    declared = header.places(options.categorical_columns, "--categorical-columns")
+    if twice := [place for place, uses in Counter(wanted + client + dropped).items() if uses > 1]:
+        raise UserError(
+            f"the column {header.names[twice[0]]!r} is in two of --target, --client-column and "
+            "--drop-columns; give it one role"
+        )
+    if not wanted or len(client) > 1 or (len(wanted) > 1 and options.task != REGRESSION):
+        raise UserError(
+            "--client-column takes one column, and so does --target except under --task regression"
+        )
+    inputs, corrections = [], []
+    for place in sorted(set(range(len(columns))) - {*wanted, *client, *dropped}):
+        column, is_filled = columns[place], columns[place].cells != ""
+        if not column.name and not is_filled.any():
+            continue
+        if (
+            place == 0
+            and _ROW_NUMBERS.fullmatch(column.name)
+            and len(np.unique(column.cells)) == len(is_filled)
+        ):
+            corrections.append("the unnamed first column is taken for row numbers and left out")
+        elif not column.name:
+            raise UserError(f"{header.path}, line {header.line}: column {place + 1} has no name; give it one")
+        else:
+            inputs.append(header.place(column.name, "an input"))
+    if not inputs:
+        raise UserError(f"{header.path}: no column is left to predict from; drop fewer")
+    numeric = [place for place in inputs if place not in declared and columns[place].is_numeric()]
+    categorical = sorted(set(inputs) - set(numeric))
+    return _Roles(wanted, client, numeric, categorical, declared), tuple(corrections)
+
+
+def _is_quantity(column: Column, options: Options, is_declared: bool) -> bool:
+    """Whether a target is read as numbers, which may still be classes."""
+    return options.task == REGRESSION or (not is_declared and column.is_numeric())
+
+
+def _values(
+    header: Header, columns: dict[int, Column], as_numbers: list[int], usual_mark: str
+) -> tuple[dict[int, np.ndarray], str]:
+    numeric = {place: columns[place] for place in as_numbers}
+    decimal = cells.decimal_mark(numeric.values())
+    if decimal == "." and not any((np.strings.find(one.cells, ".") >= 0).any() for one in numeric.values()):
+        decimal = usual_mark
+    for column in numeric.values() if decimal == "." and header.separator == ";" else ():
+        column.check_points()
+    values = {
+        place: column.numbers(decimal) if place in numeric else column.categories()
+        for place, column in columns.items()
+    }
+    return values, decimal
+
+
+def _with_test_file(
+    values: dict[int, np.ndarray],
+    used: dict[int, Column],
+    as_numbers: list[int],
+    decimal: str,
+    options: Options,
+) -> _Rows:
+    assert options.test_data is not None
+    header = find_header(files.existing(options.test_data, options.data_dir, "--test-data"), options.target)
+    places = {place: header.place(column.name, "the training file has it") for place, column in used.items()}
+    columns = read_columns(header)
+    tested, _ = _values(header, {place: columns[places[place]] for place in used}, as_numbers, decimal)
+    both = {place: np.concatenate([values[place], tested[place]]) for place in used}
+    first = next(iter(used))
+    train = np.arange(len(both[first])) < len(values[first])
+    return _Rows(both, train, ~train)
+
+
+def _owners(column: Column) -> np.ndarray:
+    names = column.categories()
+    return cells.places_in(cells.in_order(names), names)
+
+
+def _check_categories(column: Column, rows: _Rows, place: int, *, is_declared: bool) -> None:
+    values = rows.values[place]
+    count = len(np.unique(values))
+    is_like_an_id = count > max(_FEW_CATEGORIES, len(values) / 2) or count == len(values) > 4
+    if count > limits.MAX_CATEGORIES or (is_like_an_id and not is_declared):
+        reason = (
+            "like an id or free text" if is_like_an_id else f"more than the {limits.MAX_CATEGORIES} allowed"
+        )
+        raise column.fault(
+            0,
+            f"has {count} different values such as {values[0]!r} in {len(values)} rows, {reason}; leave it out "
+            "with --drop-columns, make it the --client-column, or turn it into numbers or fewer categories",
+        )
+    _warn_of_case(column.name, values)
+    known = cells.in_order(values[rows.train])
+    if (unseen := np.mean(cells.places_in(known, values[rows.test]) < 0)) > 0.4:
+        _log.warning(
+            "Warning: in the column %r, %.0f%% of the test rows have a category that no training row has.",
+            *(column.name, 100 * unseen),
+        )
+
+
+def _warn_of_case(name: str, values: np.ndarray) -> None:
+    first: dict[str, str] = {}
+    for value in np.unique(values).tolist():
+        if first.setdefault(value.casefold(), value) != value:
+            _log.warning(
+                "Warning: the column %r has both %r and %r, which count as different. If they are not, spell "
+                "them alike.",
+                *(name, first[value.casefold()], value),
+            )
+            return
+
+
+def _inputs(header: Header, roles: _Roles, rows: _Rows, decimal: str) -> targets.Inputs:
+    name, parts = str(header.path), (rows.train, rows.test)
+    categories = {place: tuple(cells.in_order(rows.values[place])) for place in roles.categorical}
+    limits.check_size(
+        name, len(rows.train), len(roles.numeric) + sum(map(len, categories.values())), "use --drop-columns"
+    )
+    for place in roles.numeric:
+        if len(rows.train) > _FEW_CATEGORIES and np.all(np.diff(rows.values[place]) == 1):
+            _log.warning(
+                "Warning: the column %r counts the rows. If it is an id, leave it out with --drop-columns.",
+                header.names[place],
+            )
+    numbers = [np.empty((part.sum(), len(roles.numeric))) for part in parts]
+    for index, place in enumerate(roles.numeric):
+        values = rows.values.pop(place)
+        numbers[0][:, index], numbers[1][:, index] = values[rows.train], values[rows.test]
+    if roles.numeric:
+        train, test, scaler, *_ = standardise(name, numbers[0], numbers[1], None)
+    else:
+        train, test, scaler = numbers[0], numbers[1], Scaler()
+    numeric = tuple(header.names[place] for place in roles.numeric)
+    table = Table(numeric, tuple((header.names[one], categories[one]) for one in categories), scaler, decimal)
+    codes = [cells.places_in(categories[place], rows.values[place]) for place in categories]
+    train = table.with_one_hots(train, [column[rows.train] for column in codes])
+    test = table.with_one_hots(test, [column[rows.test] for column in codes])
+    return targets.Inputs(train, test, table, float(train.max()))
+
+
+def _targets(header: Header, roles: _Roles, rows: _Rows, x: np.ndarray, task: str | None) -> targets.Targets:
+    column = header.names[roles.targets[0]]
+    name, y = f"{header.path}, column {column!r}", rows.values[roles.targets[0]]
+    if len(roles.targets) > 1:
+        y = np.stack([rows.values[place] for place in roles.targets], 1)
+    if y.dtype.kind != "f":
+        _warn_of_case(column, y)
+        if (count := len(np.unique(y))) > max(_FEW_CATEGORIES, len(y) / 2) and task is None:
+            raise UserError(
+                f"{name}: it has {count} different words in {len(y)} rows, like an id; check --target, or add "
+                "--task classification if they are classes"
+            )
+    return targets.of_column(name, x, y[rows.train], y[rows.test], task)

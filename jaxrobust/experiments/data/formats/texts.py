@@ -1,0 +1,130 @@
+"""Running text, and streams of token ids, cut into windows whose targets are the next tokens."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxrobust.experiments.data import files, holdout, limits, targets, tokens
+from jaxrobust.experiments.data.examples import IGNORED, NEXT_TOKEN, Dataset, Examples
+from jaxrobust.experiments.data.formats.readers import open_text
+from jaxrobust.experiments.data.options import Options
+from jaxrobust.experiments.data.tokens import Ids, Text
+from jaxrobust.experiments.errors import UserError
+
+STREAM_OPTIONS = ("test_data", "test_fraction", "sequence_length")
+_SHORTEST = 2  # A token and the next one.
+_BLOCK_CHARACTERS = 1 << 20
+
+
+def load(path: Path, options: Options) -> Dataset:
+    """A file, or a folder in which each .txt file is a client's."""
+    train, test = _parts(path, options)
+    given = STREAM_OPTIONS if test is None or options.test_data else ("sequence_length",)
+    what = "a text" if given == STREAM_OPTIONS else "a text with a test folder"
+    options.allow(what, [NEXT_TOKEN], "tokens", "vocabulary_size", *given)
+    # Tokens get provisional numbers as they are met, since the vocabulary depends on the training part.
+    met: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+    streams, short = _read(train, options.tokens, met)
+    if test is None:
+        streams, tested = tails(streams, options.test_fraction)
+    else:
+        tested, _ = _read(test, options.tokens, met)
+    counts = np.bincount(np.concatenate(streams), minlength=len(met)).tolist()
+    in_training = Counter({token: count for token, count in zip(met, counts, strict=True) if count})
+    vocabulary = tokens.commonest(in_training, options.vocabulary_size, (tokens.UNKNOWN,))
+    text = Text(options.tokens, vocabulary, options.sequence_length)
+    final = text.numbered(met)
+    streams, tested = ([final[stream] for stream in part] for part in (streams, tested))
+    dataset = from_streams(str(path), streams, tested, text, options, has_clients=path.is_dir())
+    left_out = f"files of fewer than two tokens are left out: {', '.join(file.name for file in short[:5])}"
+    return replace(dataset, corrections=(left_out + ", ..." * (len(short) > 5),) if short else ())
+
+
+def from_streams(
+    name: str,
+    streams: Sequence[np.ndarray],
+    tested: Sequence[np.ndarray],
+    encoder: Text | Ids,
+    options: Options,
+    *,
+    has_clients: bool = False,
+) -> Dataset:
+    """The validation part is the end of each stream, so that no window of it shares a token with training."""
+    if not any(map(len, tested)):
+        raise holdout.no_test_part(name, options.test_fraction)
+    length = options.sequence_length
+    streams, validated = tails(streams, options.validation_fraction)
+    train, validation, test = (_windows(name, part, length) for part in (streams, validated, tested))
+    owners = np.repeat(np.arange(len(streams), dtype=np.int32), _window_counts(streams, length))
+    x = targets.Inputs(train.x, test.x, encoder, float(encoder.count - 1))
+    whole = targets.joined(x, targets.next_tokens(train.y, test.y, encoder), owners if has_clients else None)
+    return replace(whole, validation=validation)
+
+
+def tails(streams: Sequence[np.ndarray], fraction: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each stream without its last `fraction`, and those ends. One that is too short stays whole."""
+    fronts, ends = [], []
+    for stream in streams:
+        cut = max(_SHORTEST, len(stream) - max(_SHORTEST, round(fraction * len(stream))))
+        cut = cut if fraction and len(stream) - cut >= _SHORTEST else len(stream)
+        fronts.append(stream[:cut])
+        ends.append(stream[cut:])
+    return fronts, ends
+
+
+def _window_counts(streams: Sequence[np.ndarray], length: int) -> list[int]:
+    return [max(0, -(-(len(stream) - 1) // length)) for stream in streams]
+
+
+def _windows(name: str, streams: Sequence[np.ndarray], length: int) -> Examples:
+    """Every token but a stream's first is a target once. A stream's last window is padded."""
+    counts = _window_counts(streams, length)
+    limits.check_size(name, sum(counts), length, "lower --sequence-length or use less text")
+    x, y = (np.full(sum(counts) * length, fill, np.int32) for fill in (0, IGNORED))
+    for stream, start in zip(streams, itertools.accumulate(counts, initial=0), strict=False):
+        places = slice(start * length, start * length + max(0, len(stream) - 1))
+        x[places], y[places] = stream[:-1], stream[1:]
+    return Examples(x.reshape(-1, length), y.reshape(-1, length))
+
+
+def _parts(path: Path, options: Options) -> tuple[Path, Path | None]:
+    if options.test_data is not None:
+        return path, files.existing(options.test_data, options.data_dir, "--test-data")
+    if path.is_dir() and (train := files.subfolder(path, "train")):
+        return train, files.subfolder(path, "test", "val", "valid", "validation")
+    return path, None
+
+
+def _read(path: Path, unit: str, met: defaultdict[str, int]) -> tuple[list[np.ndarray], list[Path]]:
+    """The numbered tokens of each file, and the files that are too short."""
+    streams, short = [], []
+    for source in _text_files(path) if path.is_dir() else [path]:
+        blocks = [np.empty(0, np.int32)]
+        with open_text(source) as file:
+            while lines := file.readlines(_BLOCK_CHARACTERS):
+                blocks.append(np.fromiter(map(met.__getitem__, tokens.cut("".join(lines), unit)), np.int32))
+        if len(stream := np.concatenate(blocks)) >= _SHORTEST:
+            streams.append(stream)
+        else:
+            short.append(source)
+    if not streams:
+        raise UserError(f"{path} holds no text of two or more {unit}; check the path")
+    return streams, short
+
+
+def _text_files(folder: Path) -> list[Path]:
+    found = [Path(file.path) for file in files.files_under(folder) if file.name.lower().endswith(".txt")]
+    train, test = (
+        next((file for file in found if re.search(rf"(^|[._-]){part}$", file.stem.lower())), None)
+        for part in ("train", "test")
+    )
+    if train and test:
+        raise UserError(
+            f"each file of {folder} would be a client, {test.name} too; use --dataset {train} --test-data {test}"
+        )
+    return found

@@ -1,0 +1,15 @@
+"""The sizes past which data are refused before memory is taken for them."""
+
+from jaxrobust.experiments.errors import UserError
+
+MAX_VALUES = 2**31
+MAX_FEATURES = 2_000_000
+MAX_CATEGORIES = 1000
+
+
+def check_size(name: str, examples: int, width: int, remedy: str) -> None:
+    if examples * width > MAX_VALUES:
+        raise UserError(
+            f"{name}: {examples:,} examples of {width:,} values would take {examples * width / 2**28:,.1f} GiB, "
+            f"and the limit is {MAX_VALUES // 2**28} GiB; {remedy}"
+        )

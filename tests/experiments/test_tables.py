@@ -1,0 +1,240 @@
+"""CSV and LIBSVM files give the arrays that their author meant, or a message that names the line."""
+
+import bz2
+import gzip
+import io
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import dump_svmlight_file
+
+from jaxrobust.experiments.datasets import Encoding, load_dataset
+from jaxrobust.experiments.errors import UserError
+from tests.experiments.data_files import assert_same_data, reloaded
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "Body Mass": RNG.normal(70, 9, 60).round(2),
+        "colour": RNG.choice(["red", "dark, green", "blue"], 60),
+        "age": RNG.integers(-5, 90, 60),
+        "ward": RNG.choice([2, 10, 33], 60),
+        "outcome": RNG.choice(["ill", "well"], 60),
+    }
+)
+CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
+LINES = CLEAN.splitlines()
+SEMICOLONS = FRAME.to_csv(index=False, sep=";", decimal=",", lineterminator="\n")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def call(content=CLEAN, name="table.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        defaults = {"target": "outcome"} if ".csv" in name or ".tsv" in name else {}
+        return load_dataset(name, data_dir=tmp_path, **defaults | options)
+
+    return call
+
+
+def with_line(number, text, content=CLEAN):
+    lines = content.splitlines()
+    return "\n".join([*lines[: number - 1], text, *lines[number:]])
+
+
+def test_numbers_are_standardised_and_categories_one_hot(load, tmp_path):
+    train, test = FRAME[:40], FRAME[40:]
+    test[test.columns[::-1]].to_csv(tmp_path / "test.csv", index=False, sep=";", decimal=",")
+    data = load(train.to_csv(index=False), test_data="test.csv", client_column="ward", validation_fraction=0)
+    numeric = ["Body Mass", "age"]
+    scaled = (test[numeric] - train[numeric].mean()) / train[numeric].std(ddof=0)
+    np.testing.assert_allclose(data.test.x, np.hstack([scaled, pd.get_dummies(test.colour)]), atol=1e-5)
+    np.testing.assert_array_equal(data.test.y, test.outcome == "well")
+    np.testing.assert_array_equal(np.array([2, 10, 33])[data.client_ids], train.ward)
+    assert (data.task, data.classes, data.token_count) == ("classification", 2, None)
+    encoding = reloaded(data)
+    for raw in (test, test.to_dict("records"), test.rename(columns=str.upper).to_dict("list")):
+        np.testing.assert_array_equal(encoding.inputs(raw), data.test.x, strict=True)
+    assert encoding.labels(data.test.y).tolist() == test.outcome.tolist()
+    with pytest.raises(UserError, match=r"row 0: .*'bleu'.*did you mean 'blue'"):
+        encoding.inputs(test.assign(colour="bleu"))
+    with pytest.raises(UserError, match="needs the column 'age'"):
+        encoding.inputs(test.drop(columns="age"))
+
+
+SAVED = {
+    "semicolons and decimal commas": SEMICOLONS,
+    "semicolons and points": FRAME.to_csv(index=False, sep=";"),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n"),
+    "title": 'Patients, outcome\n"Exported today";;\n\n' + SEMICOLONS,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "other names": with_line(1, " body_mass ,COLOUR, Age ,Ward,Outcome "),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "an empty first column": "\n".join(f",{line}" for line in LINES),
+    "pandas' index": FRAME.to_csv(),
+    "typeset minus": CLEAN.replace("-", "\u2212"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it_equals_the_clean_one(load, form):
+    assert_same_data(load(SAVED[form]), load())
+
+
+def test_a_compressed_table_equals_the_plain_one(load):
+    assert_same_data(load(gzip.compress(CLEAN.encode()), "table.csv.gz"), load())
+
+
+def test_the_parts_are_disjoint_and_every_client_keeps_a_row(load):
+    frame = FRAME.assign(row=np.arange(60) * 2.0, owner=np.minimum(np.arange(60), 39))
+    data = load(frame.to_csv(index=False), target="row", task="regression", client_column="owner")
+    train, validation, test = (
+        np.round(data.encoding.labels(part.y) / 2) for part in (data.train, data.validation, data.test)
+    )
+    assert (len(test), len(validation), sorted([*train, *validation, *test])) == (12, 5, list(range(60)))
+    np.testing.assert_array_equal(data.client_ids, np.minimum(train, 39))
+    assert len(set(data.client_ids)) == 40
+
+
+def test_codes_become_categories_and_a_regression_may_have_two_targets(load):
+    options = {"categorical_columns": "ward", "drop_columns": "colour, outcome", "validation_fraction": 0}
+    data = load(target="age,body mass", task="regression", **options)
+    assert (data.train.x.shape, data.train.y.shape, data.classes) == ((48, 3), (48, 2), 2)
+    np.testing.assert_allclose([data.train.y.mean(0), data.train.y.std(0)], [[0, 0], [1, 1]], atol=1e-5)
+    np.testing.assert_array_equal(data.encoding.inputs({"ward": [33.0, 2]}), [[0, 0, 1], [1, 0, 0]])
+
+
+WHOLE_THOUSANDS = "a;outcome\n" + "950;ill\n1.200;well\n" * 5
+NAMED = FRAME.assign(name=[f"person {number}" for number in range(60)]).to_csv(index=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        *(
+            (with_line(7, f"{gap},red,3,2,ill"), {}, "line 7: .*'Body Mass' has a missing")
+            for gap in ("", "NA", "?", "nan")
+        ),
+        (with_line(7, "1,,3,2,ill"), {}, "line 7: the column 'colour' has a missing"),
+        (with_line(7, "1,red,3,2,N/A"), {}, "line 7: the column 'outcome' has a missing"),
+        ("Title\n\n" + with_line(7, "1,red,old,2,ill"), {}, "line 9: the column 'age' holds 'old'"),
+        (with_line(7, "inf,red,3,2,ill"), {}, "line 7: .*'inf'"),
+        (with_line(7, "1e99,red,3,2,ill"), {}, "line 7: .*beyond float32"),
+        (with_line(7, "1,red,3,2"), {}, "line 7: the row has 4 values, but the header in line 1 has 5"),
+        (with_line(7, "1,5,red,3,2,ill"), {}, "line 7: the row has 6 values"),
+        (with_line(61, '1,red,3,2,"ill'), {}, "line 61: .*quotation marks"),
+        (with_line(7, '"1,250",red,3,2,ill'), {}, "line 7: .*'1,250'.*thousands"),
+        (with_line(7, "1.5;red;3;2;ill", SEMICOLONS), {}, "line 7: .*'1.5'.*one mark"),
+        (WHOLE_THOUSANDS, {}, "line 3: .*'1.200'.*thousands"),
+        ("a,outcome\n" + "5%,ill\n7%,well\n" * 5, {}, "line 2: .*'5%'.*units"),
+        (CLEAN, {"target": "outcom"}, "line 1: .*no column 'outcom'.*did you mean 'outcome'"),
+        (SEMICOLONS, {"target": "result"}, "line 1: .*choose from Body Mass, age"),
+        (CLEAN, {"drop_columns": "age,wart"}, r"line 1: .*'wart' \(--drop-columns\)"),
+        (CLEAN, {"target": None}, "--target; the columns are Body Mass, colour"),
+        (CLEAN, {"client_column": "outcome"}, "one role"),
+        (CLEAN, {"target": "Body Mass"}, "--task regression or --task classification"),
+        (CLEAN, {"target": "age"}, "--task regression or --task classification"),
+        (CLEAN, {"task": "regression"}, "line 2: the column 'outcome' holds"),
+        (CLEAN, {"task": "next-token"}, "does not fit a CSV file"),
+        (CLEAN, {"image_size": 8}, "--image-size does not apply to a CSV file"),
+        (CLEAN, {"test_data": "table.csv", "test_fraction": 0.5}, "--test-fraction does not apply"),
+        (CLEAN, {"test_fraction": 0}, "nothing to test on"),
+        (with_line(1, "a,b,a,c,outcome"), {}, "2 columns are named 'a'"),
+        (with_line(1, "a,b,,c,outcome"), {}, "column 3 has no name"),
+        (NAMED, {}, "'name' has 60 different values.*--drop-columns"),
+        ("1,2,0\n3,4,1\n", {}, "no header"),
+        (LINES[0], {}, "no rows"),
+        ("", {}, "no row of two"),
+        (CLEAN.encode("utf-16"), {}, "save it as UTF-8"),
+    ],
+    ids=lambda value: value[-40:] if isinstance(value, str) else "",
+)
+def test_a_fault_in_a_table_is_named(load, content, options, message):
+    with pytest.raises(UserError, match=message):
+        load(content, **options)
+
+
+def test_doubtful_columns_get_a_warning(load, caplog):
+    load(with_line(7, "1,Red,3,2,ill"))
+    assert "both 'Red' and 'red'" in caplog.text
+    load(FRAME.to_csv(index_label="id"))
+    assert "'id' counts the rows" in caplog.text
+
+
+X = RNG.normal(size=(50, 6)).round(3) * (RNG.random((50, 6)) < 0.6)
+SIGNS = np.where(RNG.random(50) < 0.5, -1, 1)
+
+
+def libsvm(x=X, y=SIGNS, **options):
+    file = io.BytesIO()
+    dump_svmlight_file(x, y, file, **{"zero_based": False} | options)
+    return file.getvalue()
+
+
+def test_a_test_file_may_stop_short_of_the_last_feature(load, tmp_path):
+    tested = X[40:] * [1, 1, 1, 1, 1, 0]
+    (tmp_path / "a9a.t").write_bytes(libsvm(tested, SIGNS[40:]))
+    data = load(libsvm(X[:40], SIGNS[:40]), "a9a", test_data="a9a.t")
+    np.testing.assert_allclose(data.test.x, (tested - X[:40].mean(0)) / X[:40].std(0), atol=1e-5)
+    np.testing.assert_array_equal(data.test.y, SIGNS[40:] > 0)
+    np.testing.assert_array_equal(reloaded(data).inputs(tested), data.test.x, strict=True)
+    np.testing.assert_array_equal(reloaded(data).labels(data.test.y), SIGNS[40:], strict=True)
+    assert load(libsvm(), "a9a", num_features=9).test.x.shape == (10, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a9a.bz2", bz2.compress(libsvm())),
+        ("a9a.txt", b"\xef\xbb\xbf" + libsvm().replace(b"\n", b"\r\n\r\n")),
+        ("train.binary.gz", gzip.compress(libsvm(comment="a note", query_id=np.arange(50)))),
+        ("from_zero.svm", libsvm(zero_based=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_libsvm_in_any_form_equals_the_same_table_as_csv(load, name, content):
+    table = pd.DataFrame(X, columns=list("abcdef")).assign(outcome=SIGNS).to_csv(index=False)
+    assert_same_data(load(content, name), load(table))
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "message"),
+    [
+        (f"1 {10**12}:1", {}, "line 31: an index is above the limit"),
+        (f"1 {10**9}:1", {}, "line 31: an index is above the limit"),
+        ("\n".join(["1 1999999:1"] * 2000), {}, "the limit is 8 GiB"),
+        ("1 7:1", {"num_features": 6}, "line 31: the index 7 is beyond --num-features 6"),
+        ("1 2:1", {"num_features": 10**9}, "set --num-features from 6"),
+        ("1 3:1 2:1", {}, "line 31: .*rising indices"),
+        ("1 3:0,5", {}, "line 31: .*0,5"),
+        ("1 3:nan", {}, "line 31: a value is NaN"),
+        ("0.37 3:1", {}, "--task regression"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_fault_in_libsvm_is_named_before_memory_is_taken(load, line, options, message):
+    content = with_line(31, line, libsvm().decode())
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=message):
+            load(content, "a9a", **options)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_lines_are_counted_across_blocks(load):
+    with pytest.raises(UserError, match="line 40001: "):
+        load("1 1:0.25 2:1\n" * 40_000 + "1 x\n", "long")
+
+
+def test_a_damaged_encoding_and_an_unknown_format_are_explained(load):
+    with pytest.raises(UserError, match="cannot read the model's encoding"):
+        Encoding.from_json('{"encoder": {"kind": "table"}}')
+    with pytest.raises(UserError, match=r"Save a table as \.csv"):
+        load(b"PK\x03\x04\xff", "table.xlsx", target="outcome")
