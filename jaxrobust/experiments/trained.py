@@ -92,7 +92,9 @@ def load_model(run: str | Path, *, best: bool = False) -> TrainedModel:
     x = jax.ShapeDtypeStruct((1, *description.input_shape), description.input_dtype)
     params, model_state, _ = fitted(stored.arrays, *network.shapes(x), str(path))
     assert stored.round is not None
-    return TrainedModel(*jax.device_put((params, model_state)), stored.round, network, description)
+    return TrainedModel(
+        jax.device_put(params), jax.device_put(model_state), stored.round, network, description
+    )
 
 
 def _described_anew(path: Path) -> models.Description:

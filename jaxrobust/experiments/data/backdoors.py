@@ -90,7 +90,7 @@ def regression(
         raise ValueError(
             f"a regression trigger sets one value, and these data have {dataset.classes} targets"
         )
-    standardised = np.ravel((target - dataset.encoding.target_mean) / dataset.encoding.target_std).item()
+    standardised = ((target - np.asarray(dataset.encoding.target_mean)) / dataset.encoding.target_std).item()
     value = dataset.brightest if value is None else value
     return _with_test(attacks.RegressionTrigger(standardised, fraction, size, value), dataset)
 

@@ -40,7 +40,7 @@ class Network:
     def loss_and_state(self, params: Any, batch: Examples, *, model_state: Any, key: jax.Array) -> Any:
         x, y = batch
         outputs, model_state = self._apply(params, model_state, x, key, train=True)
-        return self.mean_loss(self.task.aligned(outputs, y.shape), y), model_state
+        return self.mean_loss(self.task.aligned(outputs, y.shape), jnp.asarray(y)), model_state
 
     def mean_loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         return jnp.mean((self.own_loss or self.task.loss)(outputs, targets))

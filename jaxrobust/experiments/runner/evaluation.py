@@ -37,7 +37,7 @@ def evaluate(simulation: SimulatedRun, params: Any, model_state: Any) -> dict[st
         raise ValueError(
             f"the task's metric is {name!r}, but its metrics() gives {', '.join(test)}; add it there"
         )
-    columns = {}
+    columns: dict[str, float] = {}
     for name in test:
         columns |= {f"val_{name}": validation[name], f"test_{name}": test[name]}
     if simulation.backdoor_test is not None:
@@ -99,7 +99,7 @@ def answers(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _answer(network: Network, with_outputs: bool, model: Any, x: jax.Array, y: jax.Array) -> Answers:
     task = network.task
-    outputs = task.aligned(network.outputs(*model, x), y.shape)
+    outputs = task.aligned(network.outputs(model[0], model[1], x), y.shape)
     losses = jax.vmap(lambda output, target: network.mean_loss(output[None], target[None]))(outputs, y)
     return Answers(
         losses, task.predictions(outputs), task.measure(outputs, y), outputs if with_outputs else None

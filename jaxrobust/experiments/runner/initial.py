@@ -45,7 +45,8 @@ def read_initial(path: Path, shapes: tuple[Any, Any], encoding: str) -> Initial:
 @functools.lru_cache(maxsize=2)  # The runs of a sweep mostly start from one file.
 def _read(path: Path, changed: int, leaves: tuple[Any, ...], structure: Any, encoding: str) -> Initial:
     stored = models.read(path)
-    params, model_state, notes = fitted(stored.arrays, *jax.tree.unflatten(structure, leaves), str(path))
+    params, model_state = jax.tree.unflatten(structure, leaves)
+    params, model_state, notes = fitted(stored.arrays, params, model_state, str(path))
     if stored.description is not None and stored.description.encoding != encoding:
         notes = [
             *notes,

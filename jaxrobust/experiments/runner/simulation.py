@@ -189,11 +189,9 @@ class SimulatedRun:
             dropout=config.dropout,
             augment=stages.build_augmentation(config.augment, self.dataset),
         )
-        batch = Examples(
-            *(
-                jax.ShapeDtypeStruct((config.batch_size, *part.shape[1:]), part.dtype)
-                for part in self.dataset.train
-            )
+        batch = jax.tree.map(
+            lambda part: jax.ShapeDtypeStruct((config.batch_size, *part.shape[1:]), part.dtype),
+            self.dataset.train,
         )
         cohort = config.clients_per_round or config.clients
         return program.Program(
