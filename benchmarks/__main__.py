@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from benchmarks import peers, rounds, rules, shapes, strength
+from benchmarks import peers, resnet18, rounds, rules, shapes, strength
 from benchmarks.timing import hardware
 
-SUITES = ("rules", "rounds", "trees", "scaling")
+SUITES = ("rules", "rounds", "resnet18", "trees", "scaling")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--suite", nargs="*", choices=SUITES, default=SUITES)
@@ -24,6 +24,8 @@ print("Peers:", ", ".join(filter(peers.installed, ("torch", "byzfl", "byzpy"))) 
 disagreements = rules.run(arguments.only) if "rules" in arguments.suite else []
 if "rounds" in arguments.suite:
     rounds.run()
+if "resnet18" in arguments.suite:
+    disagreements += resnet18.run()
 if "trees" in arguments.suite:
     shapes.trees(arguments.only)
 if "scaling" in arguments.suite:

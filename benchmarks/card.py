@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks import card_round, peers, torch_rules
+from benchmarks import card_round, peers, resnet18, torch_rules
 from benchmarks.rules import HEADLINE, as_work, stages
 from benchmarks.shapes import resnet18_shapes
 from benchmarks.timing import hardware, heading, random_stack, row
@@ -95,9 +95,14 @@ def _rule_cases(compile_, n, shapes, names):
     )
 
 
-def _round_case(compile_, model):
-    step, (state, batches) = card_round.our_round(model)
-    theirs = card_round.torch_round(state, batches, peers.torch_device())
+def _round_case(compile_, model, small):
+    if model == "resnet18":
+        step, arguments, _ = resnet18.our_round(width=4 if small else 64)
+        state, batches = arguments()
+        theirs = resnet18.torch_round(state.params, state.model_state, peers.torch_device())
+    else:
+        step, (state, batches) = card_round.our_round(model)
+        theirs = card_round.torch_round(state, batches, peers.torch_device())
 
     def change(after):
         return _joined(after.params) - _joined(state.params)
@@ -134,7 +139,7 @@ def run(small, only) -> list[str]:
             _rule_cases(compile_, 25, [(width,)], only),
             _rule_cases(compile_, 100, [(width,)], only or HEADLINE),
         ]
-        rounds = [] if only else [_round_case(compile_, model) for model in ("mlp", "cnn")]
+        rounds = [] if only else [_round_case(compile_, model, small) for model in ("mlp", "cnn", "resnet18")]
     print(f"{hardware()}, torch {torch.__version__}")
     wrong, columns = [], ("torch ms", "Speed-up", "Difference")
     for title, read, cases in tables:
@@ -142,7 +147,7 @@ def run(small, only) -> list[str]:
         heading(f"{title}. One read takes {one_read * 1e3:.3f} ms", "Work", "ms", "Reads", *columns)
         wrong += [f"{case.name} at {title}" for case in cases if not _report(case, one_read)]
     if rounds:
-        heading("A round of 25 clients", "Model", "ms", *columns)
+        heading("A round of 25 clients, or of 20 for resnet18", "Model", "ms", *columns)
     return wrong + [f"the {case.name} round" for case in rounds if not _report(case, None)]
 
 

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import jaxrobust as jr
-from benchmarks import card_round
+from benchmarks import card_round, resnet18
 from benchmarks.shapes import resnet18_shapes
 from benchmarks.timing import heading, row
 from jaxrobust import aggregators, attacks
@@ -50,8 +50,16 @@ COMPILERS = {
     "tpu": ("TPU v5e", "libtpu", {"topology_name": "v5e:2x2", "platform": "tpu"}),
 }
 
+# What jax may use of each device: by default, three quarters of a GPU's memory.
+_MEMORY = {"H100": 84_929_347_584 * 3 // 4, "TPU v5e": 16 * 10**9}
 
-def _cases(n, shapes):
+
+def _resnet18_round(memory):
+    step, arguments, _ = resnet18.our_round(memory=memory)
+    return step, jax.eval_shape(arguments)
+
+
+def _cases(n, shapes, memory=None):
     """By name, a function that gives a work and its arguments."""
     f, stack = max(1, (n - 3) // 4), tuple(jax.ShapeDtypeStruct((n, *shape), jnp.float32) for shape in shapes)
     mixed = jr.chain(aggregators.NNM(f), aggregators.TrimmedMean(f))
@@ -74,6 +82,7 @@ def _cases(n, shapes):
         "round:mlp": lambda: card_round.our_round("mlp"),
         "round:cnn": lambda: card_round.our_round("cnn"),
         "round:mlp:tuned_alie": lambda: card_round.our_round("mlp", attacks.TunedALIE(card_round.F)),
+        "round:resnet18": lambda: _resnet18_round(memory),
     }
 
 
@@ -84,13 +93,15 @@ def _report(name, device, work, arguments, stack_bytes) -> bool:
     try:
         program = jax.jit(work).lower(*arguments).compile()
     except jax.errors.JaxRuntimeError as error:
-        row(name, f"does not compile: {str(error).splitlines()[0][:200]}", *[""] * 5)
+        row(name, f"does not compile: {str(error).splitlines()[0][:200]}", *[""] * 6)
         return False
-    seconds, temporary = time.perf_counter() - start, program.memory_analysis().temp_size_in_bytes
+    seconds, memory = time.perf_counter() - start, program.memory_analysis()
+    temporary = memory.temp_size_in_bytes
+    in_all = temporary + memory.argument_size_in_bytes + memory.output_size_in_bytes
     operations = ("fusion|custom-call|sort", "while", "conditional")
     counts = [len(re.findall(rf" (?:{names})\(", program.as_text())) for names in operations]
     in_stacks = "" if name.startswith("round:") else f"{temporary / stack_bytes:.2f}"
-    row(name, f"{temporary / 1e6:,.0f}", in_stacks, *counts, f"{seconds:.0f}")
+    row(name, f"{in_all / 1e6:,.0f}", f"{temporary / 1e6:,.0f}", in_stacks, *counts, f"{seconds:.0f}")
     return True
 
 
@@ -102,14 +113,15 @@ def main():
     parser.add_argument("--only", nargs="+", choices=list(_cases(25, [(1,)])), metavar="WORK")
     arguments = parser.parse_args()
     n, shapes = arguments.clients, resnet18_shapes() if arguments.resnet18 else [(1_199_882,)]
-    cases, d, ran, failed = _cases(n, shapes), sum(map(math.prod, shapes)), False, []
+    d, ran, failed = sum(map(math.prod, shapes)), False, []
     for title, package, topology in map(COMPILERS.get, arguments.compiler):
         if importlib.util.find_spec(package) is None:
             print(f"\nThe {title} compiler did not run: {package} is not installed.")
             continue
         device, ran = topologies.get_topology_desc(**topology).devices[0], True
         columns = ("Temporary MB", "Temporary / stack", "Kernels", "Loops", "Branches", "Compile s")
-        heading(f"{title}, jax {jax.__version__}, n={n}, d={d:,}", "Work", *columns)
+        heading(f"{title}, jax {jax.__version__}, n={n}, d={d:,}", "Work", "In all MB", *columns)
+        cases = _cases(n, shapes, _MEMORY[title])
         for name in arguments.only or cases:
             if not _report(name, device, *cases[name](), 4 * n * d):
                 failed.append(f"{name} for the {title}")

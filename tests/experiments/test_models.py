@@ -45,8 +45,18 @@ def test_image_models_refuse_tables(name):
         shapes(name, 20)
 
 
-@pytest.mark.parametrize(("batch", "size", "stride", "padding"), [(2, 5, 1, 0), (70, 3, 2, 1), (2, 1, 2, 0)])
-def test_conv_equals_xlas_to_the_second_derivative(batch, size, stride, padding):
+@pytest.mark.parametrize(
+    ("batch", "size", "stride", "padding", "wide"),
+    [
+        (2, 5, 1, 0, False),
+        (70, 3, 2, 1, False),
+        (2, 1, 2, 0, False),
+        (2, 3, 1, 1, True),
+        (2, 5, 1, 0, True),
+        (2, 3, 2, 1, True),
+    ],
+)
+def test_conv_equals_xlas_to_the_second_derivative(batch, size, stride, padding, wide):
     x = normal(batch, 8, 7, 2)
     params = {"params": {"kernel": normal(size, size, 2, 3) / size, "bias": normal(3)}}
 
@@ -55,7 +65,7 @@ def test_conv_equals_xlas_to_the_second_derivative(batch, size, stride, padding)
         return jax.jit(lambda *inputs: (layer.apply(*inputs), jax.jvp(gradient, inputs, inputs)))(params, x)
 
     theirs = nn.Conv(3, (size, size), stride, padding, precision="highest")
-    assert_close(derivatives(Conv(3, size, stride, padding)), derivatives(theirs))
+    assert_close(derivatives(Conv(3, size, stride, padding, wide=wide)), derivatives(theirs))
 
 
 def test_pooling_equals_flaxs():

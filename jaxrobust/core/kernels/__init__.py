@@ -69,6 +69,7 @@ weighted_sum = _either(geometry.weighted_sum, cpu_geometry.weighted_sum)
 top_k_cuts = _either(top_k.cuts, cpu_top_k.cuts)
 
 differentiable_convolution = _either(convolution.convolve, cpu_convolution.convolve)
+differentiable_wide_convolution = _either(convolution.convolve, cpu_convolution.convolve_by_rows)
 
 
 def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:

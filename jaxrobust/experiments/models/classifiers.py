@@ -114,7 +114,7 @@ class FemnistCNN(nn.Module):
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         check_images("femnist_cnn", x, smallest=4)
         for features in (32, 64):
-            x = nn.relu(max_pool(Conv(features, 5, padding=2)(x)))
+            x = nn.relu(max_pool(Conv(features, 5, padding=2, wide=True)(x)))
         x = nn.relu(nn.Dense(2048)(flatten(x)))
         return nn.Dense(self.classes)(x)
 

@@ -13,7 +13,11 @@ from jaxrobust.core.kernels.plain import convolution
 
 
 class Conv(nn.Module):
-    """A square convolution of NHWC images, with the parameters of `nn.Conv`."""
+    """A square convolution of NHWC images, with the parameters of `nn.Conv`.
+
+    With `wide`, a CPU takes a form that is faster for many channels. It rounds otherwise, so a model whose runs
+    are already stored keeps the form that it had.
+    """
 
     features: int
     size: int
@@ -22,30 +26,30 @@ class Conv(nn.Module):
     use_bias: bool = True
     kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
     bias_init: nn.initializers.Initializer = nn.initializers.zeros
+    wide: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (self.size, self.size, x.shape[-1], self.features))
         dtype = jnp.result_type(x, kernel)
-        y = _convolve(x.astype(dtype), kernel.astype(dtype), self.stride, self.padding)
+        y = _convolve(x.astype(dtype), kernel.astype(dtype), self.stride, self.padding, self.wide)
         if self.use_bias:
             y += lax.broadcast_to_rank(self.param("bias", self.bias_init, (self.features,)), y.ndim)
         return y
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int, wide: bool) -> jax.Array:
     """XLA's own convolution is the fastest on every platform, until it is differentiated."""
     return convolution.convolve(x, kernel, stride=stride, padding=padding)
 
 
 @_convolve.defjvp
 def _convolve_jvp(
-    stride: int, padding: int, primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]
+    stride: int, padding: int, wide: bool, primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]
 ) -> Any:
-    return jax.jvp(
-        partial(kernels.differentiable_convolution, stride=stride, padding=padding), primals, tangents
-    )
+    convolve = kernels.differentiable_wide_convolution if wide else kernels.differentiable_convolution
+    return jax.jvp(partial(convolve, stride=stride, padding=padding), primals, tangents)
 
 
 def max_pool(x: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -13,7 +13,7 @@ from jaxrobust.experiments.models.layers import Conv
 from jaxrobust.experiments.models.norms import GROUPS, normaliser
 
 _conv = functools.partial(
-    Conv, use_bias=False, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+    Conv, use_bias=False, wide=True, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 )
 
 
@@ -29,6 +29,7 @@ class ResNet18(nn.Module):
     norm: Literal["batch", "group"] = "batch"
     groups: int = GROUPS
     stem: Literal["cifar", "imagenet"] = "cifar"
+    client_chunk: ClassVar[int | None] = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

@@ -19,6 +19,7 @@ class _VGG(nn.Module):
     classes: int
     norm: Literal["none", "batch", "group"] = "none"
     groups: int = GROUPS
+    client_chunk: ClassVar[int | None] = 1
     label: ClassVar[str]
     convolutions: ClassVar[tuple[int, ...]]  # Before each pool.
     hidden_layers: ClassVar[int]
@@ -34,7 +35,7 @@ class _VGG(nn.Module):
             norm = normaliser(self.label, self.norm, self.groups, channels=_CHANNELS[0], train=train)
         for features, count in zip(_CHANNELS, self.convolutions, strict=True):
             for _ in range(count):
-                x = Conv(features, 3, padding=1, kernel_init=_HE)(x)
+                x = Conv(features, 3, padding=1, kernel_init=_HE, wide=True)(x)
                 x = nn.relu(norm()(x) if norm else x)
             x = max_pool(x)
         x = flatten(x)

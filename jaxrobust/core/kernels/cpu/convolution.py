@@ -26,3 +26,20 @@ def convolve(images: Array, kernel: Array, *, stride: int, padding: int) -> Arra
     patches = _windows(_windows(images, size, stride, axis=2), size, stride, axis=1)
     products = lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)
     return products.reshape(*patches.shape[:3], -1)
+
+
+def convolve_by_rows(images: Array, kernel: Array, *, stride: int, padding: int) -> Array:
+    """Each row of the kernel meets patches one row high, and the products are shifted into place and added.
+
+    That writes size * (inputs + outputs) values a pixel where whole patches take size**2 * inputs.
+    """
+    size, _, inputs, outputs = kernel.shape
+    if stride > 1 or inputs + outputs > size * inputs:
+        return convolve(images, kernel, stride=stride, padding=padding)
+    none, border = (0, 0), (padding, padding)
+    patches = _windows(jnp.pad(images, (none, none, border, none)), size, 1, axis=2)
+    products = lax.collapse(patches, 0, 3) @ kernel.transpose(1, 2, 0, 3).reshape(size * inputs, -1)
+    products = jnp.pad(products.reshape(*patches.shape[:3], -1), (none, border, none, none))
+    height = products.shape[1] - size + 1
+    rows = [part[:, i : i + height] for i, part in enumerate(jnp.split(products, size, axis=-1))]
+    return functools.reduce(jnp.add, rows)
