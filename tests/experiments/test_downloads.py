@@ -1,9 +1,11 @@
 import functools
+import gzip
 import hashlib
 import http.server
 import shutil
 import threading
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -83,6 +85,20 @@ def test_a_download_equals_the_served_files_and_is_cached(mirror, tmp_path, name
     np.testing.assert_array_equal(load_dataset(name).train.x, expected)
     shutil.rmtree(tmp_path / "served")
     np.testing.assert_array_equal(load_dataset(name).train.x, expected)
+
+
+def test_the_splits_of_emnist_share_one_download(mirror, tmp_path):
+    archive = tmp_path / "served/gzip.zip"
+    with zipfile.ZipFile(archive, "w") as packed:
+        for split, tested in (("digits", 10), ("mnist", 12)):
+            for name, array in zip(IDX_NAMES, small_images(test=tested), strict=True):
+                member = f"gzip/emnist-{split}-{name.replace('t10k', 'test')}.gz"
+                packed.writestr(member, gzip.compress(idx_bytes(array)))
+    checksum = f"sha256:{hashlib.sha256(archive.read_bytes()).hexdigest()}"
+    url = f"http://127.0.0.1:{mirror.server_port}/gzip.zip"
+    downloads.REMOTES["emnist"] = [downloads.Remote("gzip.zip", url, checksum)]
+    assert [len(load_dataset(f"emnist-{split}").test.y) for split in ("digits", "mnist")] == [10, 12]
+    assert mirror.requests == ["/gzip.zip"]
 
 
 def test_a_damaged_cache_is_fetched_again(mirror, tmp_path):

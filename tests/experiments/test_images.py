@@ -119,6 +119,14 @@ def test_a_folder_without_a_test_part_is_divided(pets):
         np.testing.assert_array_equal(reloaded(data).inputs(raw), x[values == 5], strict=True)
 
 
+def test_folders_named_by_numbers_are_in_their_order(pets):
+    (pets / "cat").rename(pets / "10")
+    (pets / "dog").rename(pets / "9")
+    data = load_dataset(pets)
+    np.testing.assert_array_equal(data.train.y, as_bytes(data, data.train.x[:, 0, 0, 0]) < 5)
+    assert data.encoding.labels([0, 1]).tolist() == [9, 10]
+
+
 def test_given_parts_are_kept_and_every_kind_of_pixel_is_read(pets, tmp_path):
     shutil.move(pets, (root := tmp_path / "parts") / "Train")
     save(root / "valid/dog/a.png", np.full((3, 4), 77, np.uint8))

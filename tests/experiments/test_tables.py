@@ -77,6 +77,7 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "an empty first column": "\n".join(f",{line}" for line in LINES),
     "pandas' index": FRAME.to_csv(),
+    "a no-break space": CLEAN.replace(", green", ",\xa0green", 1),
     "typeset minus": CLEAN.replace("-", "\u2212"),
 }
 
@@ -84,6 +85,11 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_people_save_it_equals_the_clean_one(load, form):
     assert_same_data(load(SAVED[form]), load())
+
+
+def test_columns_may_be_named_by_numbers(load):
+    assert_same_data(load(with_line(1, "0,1,2,3,4"), target="4"), load())
+    assert_same_data(load(with_line(1, "400.5,401,401.5,402,outcome")), load())
 
 
 def test_a_compressed_table_equals_the_plain_one(load):
@@ -148,6 +154,8 @@ NAMED = FRAME.assign(name=[f"person {number}" for number in range(60)]).to_csv(i
         (with_line(1, "a,b,,c,outcome"), {}, "column 3 has no name"),
         (NAMED, {}, "'name' has 60 different values.*--drop-columns"),
         ("1,2,0\n3,4,1\n", {}, "no header"),
+        ("1,2,0\n3,4,1\n" * 3, {"target": "4"}, "no header"),
+        ("1,2,ill\n3,4,well\n" * 3, {"target": "ill"}, "no header"),
         (LINES[0], {}, "no rows"),
         ("", {}, "no row of two"),
         (CLEAN.encode("utf-16"), {}, "save it as UTF-8"),
@@ -162,6 +170,8 @@ def test_a_fault_in_a_table_is_named(load, content, options, message):
 def test_doubtful_columns_get_a_warning(load, caplog):
     load(with_line(7, "1,Red,3,2,ill"))
     assert "both 'Red' and 'red'" in caplog.text
+    load(with_line(7, "1,red,3,2,ill."))
+    assert "both 'ill' and 'ill.'" in caplog.text
     load(FRAME.to_csv(index_label="id"))
     assert "'id' counts the rows" in caplog.text
 

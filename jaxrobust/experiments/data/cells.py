@@ -1,6 +1,7 @@
 """The cells of a table's column, read as numbers or as categories. A fault is named by its line."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -127,7 +128,8 @@ def places_in(categories: Sequence[str], values: np.ndarray) -> np.ndarray:
 
 
 def _one_spelling(cell: str) -> str:
-    """Spreadsheets and pandas rewrite true as TRUE or True, and 3 as 3.0."""
+    """Spreadsheets and pandas rewrite true as TRUE or True, and 3 as 3.0. Editors vary accents and spaces."""
+    cell = " ".join(unicodedata.normalize("NFKC", cell).split())
     if cell.lower() in ("true", "false"):
         return cell.lower()
     return re.sub(r"^(-?\d+)[.,]0$", r"\1", cell)

@@ -67,28 +67,33 @@ def find_header(path: Path, target: str | None) -> Header:
     naming = [row for row in rows if any(cells.named(name, row.names) for name in wanted)]
     # A row of data is wider under the wrong separator if it has decimal commas, so only words count.
     header = max(naming or rows, key=lambda row: (_words(row.names), len(row.names), -row.line))
-    if not naming and 2 * _words(header.names) <= len(header.names):
-        raise UserError(f"{path} has no header; add a first line that names the columns, and then --target")
+    # Columns may be named by numbers, but then the target must not be a value that a row of data happens to hold.
+    is_named_once = len(naming) == 1 and _words(wanted) > 0
+    is_numbered = header.names == [str(place) for place in range(len(header.names))]
+    if 2 * _words(header.names) <= len(header.names) and not (is_named_once or is_numbered):
+        raise UserError(
+            f"{path} has no header that names the --target; add a first line that names the columns, or check the name"
+        )
     return header
 
 
 def read_columns(header: Header) -> list[Column]:
     """One for each name of the header. Rows without any value are skipped."""
     path, width = header.path, len(header.names)
-    blocks, lines = [], []
+    pieces: list[list[np.ndarray]] = [[] for _ in header.names]
+    lines = []
     with open_text(path) as file:
         rows = _rows(path, itertools.islice(file, header.line - 1, None), header.separator, header.line)
         next(rows)
         while block := list(itertools.islice(rows, max(1, _CELLS_AT_A_TIME // width))):
             lines.append(np.array([line for line, _ in block]))
-            blocks.append(np.array([_fitted(header, line, row) for line, row in block], cells.STRINGS))
-    if not blocks:
+            columns = zip(*(_fitted(header, line, row) for line, row in block), strict=True)
+            for earlier, column in zip(pieces, columns, strict=True):
+                earlier.append(np.array(column, cells.STRINGS))
+    if not lines:
         raise UserError(f"{path} has no rows below its header in line {header.line}; check the file")
     numbers = np.concatenate(lines)
-    return [
-        Column(name, np.concatenate([block[:, place] for block in blocks]), numbers, f"{path}, line")
-        for place, name in enumerate(header.names)
-    ]
+    return [Column(name, np.concatenate(pieces.pop(0)), numbers, f"{path}, line") for name in header.names]
 
 
 def _rows(

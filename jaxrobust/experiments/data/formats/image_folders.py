@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -76,9 +77,10 @@ def _load(tree: _Tree, options: Options) -> Dataset:
         test = {file: train[file] for file, kept in zip(train, is_training, strict=True) if not kept}
         train = {file: label for file, label in train.items() if file not in test}
     validation = validation if options.validation_fraction else {}
-    y = targets.classes(
-        name, np.array(list(train.values())), np.array([*test.values(), *validation.values()])
-    )
+    labels = np.array([*train.values(), *test.values(), *validation.values()])
+    if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", label) for label in np.unique(labels)):
+        labels = labels.astype(int)  # So that the folder 10 comes after 9.
+    y = targets.classes(name, labels[: len(train)], labels[len(train) :])
     pixels = _pixels(tree, [*train, *test, *validation], options.image_size)
     done = standardise(name, pixels[: len(train)], pixels[len(train) :], pixel_scale(pixels[: len(train)]))
     encoder = pictures.Pictures(pixels.shape[1:], done.scaler, options.image_size)

@@ -67,25 +67,26 @@ def load(path: Path, options: Options) -> Dataset:
 
 def _read(path: Path) -> _Part:
     users: list[str] = []
-    shares: list[_Share] = []
+    answers: list[np.ndarray] = []
+    first, x = None, np.empty(0)
     for source in json_files(path) if path.is_dir() else [path]:
         for user, share in _read_file(source).items():
-            if shares and _form(share) != _form(shares[0]):
+            if first is None:
+                first, x = share, share.x[:0].copy()
+            if _form(share) != _form(first):
                 raise UserError(
-                    f"{source}: the user {user} has {_form(share)}, but {users[0]} has {_form(shares[0])}; "
+                    f"{source}: the user {user} has {_form(share)}, but {users[0]} has {_form(first)}; "
                     "keep one data set in a folder"
                 )
+            # It grows in place, since joining the users at the end would double the peak.
+            x.resize((len(x) + len(share.x), *x.shape[1:]), refcheck=False)
+            x[-len(share.x) :] = share.x
             users.append(user)
-            shares.append(share)
-    if not shares:
+            answers.append(share.y)
+    if first is None:
         raise UserError(f"{path} holds no example in LEAF's .json files; check the path")
-    kind, sizes = shares[0].kind, [len(share.y) for share in shares]
-    y = np.concatenate([share.y for share in shares])
-    x = np.empty((len(y), *shares[0].x.shape[1:]), shares[0].x.dtype)
-    # From the end, so that each user's memory is given back as soon as it is copied.
-    for end, size in zip(np.cumsum(sizes)[::-1], sizes[::-1], strict=True):
-        x[end - size : end] = shares.pop().x
-    return _Part(kind, x, y, np.repeat(holdout.numbered(np.array(users)), sizes))
+    owners = np.repeat(holdout.numbered(np.array(users)), [len(y) for y in answers])
+    return _Part(first.kind, x, np.concatenate(answers), owners)
 
 
 def _read_file(path: Path) -> dict[str, _Share]:

@@ -163,7 +163,7 @@ def _check_categories(column: Column, rows: _Rows, place: int, *, is_declared: b
             f"has {count} different values such as {values[0]!r} in {len(values)} rows, {reason}; leave it out "
             "with --drop-columns, make it the --client-column, or turn it into numbers or fewer categories",
         )
-    _warn_of_case(column.name, values)
+    _warn_of_near_twins(column.name, values)
     known = cells.in_order(values[rows.train])
     if (unseen := np.mean(cells.places_in(known, values[rows.test]) < 0)) > 0.4:
         _log.warning(
@@ -172,14 +172,15 @@ def _check_categories(column: Column, rows: _Rows, place: int, *, is_declared: b
         )
 
 
-def _warn_of_case(name: str, values: np.ndarray) -> None:
+def _warn_of_near_twins(name: str, values: np.ndarray) -> None:
     first: dict[str, str] = {}
     for value in np.unique(values).tolist():
-        if first.setdefault(value.casefold(), value) != value:
+        folded = "".join(filter(str.isprintable, value)).casefold().rstrip(".")
+        if first.setdefault(folded, value) != value:
             _log.warning(
                 "Warning: the column %r has both %r and %r, which count as different. If they are not, spell "
                 "them alike.",
-                *(name, first[value.casefold()], value),
+                *(name, first[folded], value),
             )
             return
 
@@ -218,7 +219,7 @@ def _targets(header: Header, roles: _Roles, rows: _Rows, x: np.ndarray, task: st
     if len(roles.targets) > 1:
         y = np.stack([rows.values[place] for place in roles.targets], 1)
     if y.dtype.kind != "f":
-        _warn_of_case(column, y)
+        _warn_of_near_twins(column, y)
         if (count := len(np.unique(y))) > max(_FEW_CATEGORIES, len(y) / 2) and task is None:
             raise UserError(
                 f"{name}: it has {count} different words in {len(y)} rows, like an id; check --target, or add "
