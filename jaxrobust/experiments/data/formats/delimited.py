@@ -63,14 +63,18 @@ def find_header(path: Path, target: str | None) -> Header:
         raise UserError(
             f"{path} has no row of two or more columns; separate them with commas, semicolons or tabs"
         )
+    first = min(rows, key=lambda row: (row.line, -len(row.names)))
+    if first.names == [
+        str(place) for place in range(len(first.names))
+    ]:  # As pandas names an array's columns.
+        return first
     wanted = [target, target.partition(",")[0]] if target else []
     naming = [row for row in rows if any(cells.named(name, row.names) for name in wanted)]
     # A row of data is wider under the wrong separator if it has decimal commas, so only words count.
     header = max(naming or rows, key=lambda row: (_words(row.names), len(row.names), -row.line))
     # Columns may be named by numbers, but then the target must not be a value that a row of data happens to hold.
     is_named_once = len(naming) == 1 and _words(wanted) > 0
-    is_numbered = header.names == [str(place) for place in range(len(header.names))]
-    if 2 * _words(header.names) <= len(header.names) and not (is_named_once or is_numbered):
+    if 2 * _words(header.names) <= len(header.names) and not is_named_once:
         raise UserError(
             f"{path} has no header that names the --target; add a first line that names the columns, or check the name"
         )
