@@ -47,6 +47,7 @@ from jaxrobust.core.engines.selection import (
     sum_of_lowest,
     sum_where,
 )
+from jaxrobust.core.engines.spectrum import top_eigenpair
 from jaxrobust.core.functions import checked, join_stacks, per_row
 from jaxrobust.core.kernels import count_rows, split_columns, when
 from jaxrobust.core.numerics import (
@@ -57,7 +58,6 @@ from jaxrobust.core.numerics import (
     nan_as_inf,
     safe_divide,
     safe_sqrt,
-    top_eigenpair,
     unit,
 )
 from jaxrobust.core.stack.layout import Count, Layout, Mask, PyTree, Real

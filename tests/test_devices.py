@@ -15,7 +15,7 @@ import pytest
 @pytest.mark.both_kernels
 def test_on_eight_cpu_devices(path):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", path], env=environment, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "pytest", "-q", path]
+    # Devices that wait for each other would wait for ever.
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -143,9 +143,11 @@ class Condense(Aggregator, name="condense"):
         from_median = jax.random.bernoulli(context.key, self.p, (rows.d,))
         centre = engine.coordinate_median(rows, counted=from_median.astype(rows.dtype))
         own = jnp.mean((~from_median).astype(rows.dtype))
-        return Aggregate(
-            jnp.where(from_median, centre.value, engine.row(rows, index)), centre.weights.at[index].add(own)
+        # Fused with both passes, the choice takes a GPU's compiler a minute on a tree of many leaves.
+        chosen, median, trusted = jax.lax.optimization_barrier(
+            (from_median, centre.value, engine.row(rows, index))
         )
+        return Aggregate(jnp.where(chosen, median, trusted), centre.weights.at[index].add(own))
 
 
 def condense(updates: PyTree, *, key: Array, p: Real = 0.9, index: int = 0, present: Mask = None) -> PyTree:

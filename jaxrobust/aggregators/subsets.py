@@ -106,7 +106,7 @@ def _least_top_eigenvalue(distances: Array, f: int) -> Array:
         inside = engine.safe_divide(jnp.where(inside < jnp.inf, inside, 0), diameter)
         means = jnp.mean(inside, axis=1)
         # Centred on both sides, squared distances give the Gram matrix about the subset's own mean.
-        top = jnp.linalg.eigvalsh(means[:, None] + means[None] - inside - jnp.mean(means))[-1]
+        top, _ = engine.top_eigenpair(means[:, None] + means[None] - inside - jnp.mean(means))
         return jnp.where(diameter < jnp.inf, top / (2 * (n - f)) * diameter, jnp.inf)
 
     batch = max(1, min(len(dropped), _SMEA_BATCH_VALUES // n**2))

@@ -88,13 +88,3 @@ def with_derivative_of(plain: Callable[..., Any], value: Any, *args: Any) -> Any
 @with_derivative_of.defjvp
 def _plain_derivative(plain: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     return with_derivative_of(plain, *primals), jax.jvp(plain, primals[1:], tangents[1:])[1]
-
-
-def top_eigenpair(matrix: Array) -> tuple[Array, Array]:
-    """The largest eigenvalue of a symmetric matrix and its vector, with finite derivatives at repeated values."""
-    values, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
-    top, gaps = vectors[:, -1], values[-1] - values
-    # First-order perturbation theory. `nudge` is zero and carries only the derivative.
-    nudge = matmul(matmul(matrix - lax.stop_gradient(matrix), top), vectors)
-    resolved = jnp.where(gaps > 16 * jnp.finfo(matrix.dtype).eps * values[-1], gaps, 0)
-    return values[-1] + nudge[-1], top + matmul(vectors, safe_divide(nudge, resolved))

@@ -1,5 +1,7 @@
 """Small inputs that broke other libraries, with the right answers."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -142,3 +144,11 @@ def test_no_valid_row_gives_nan_and_not_a_plausible_zero():
         jr.chain(aggregators.NNM(f=1), aggregators.Mean()),
     ):
         assert not np.isfinite(rule(x)).any()
+
+
+@pytest.mark.parametrize("name", ["smea", "caf", "dnc"])
+def test_a_cpu_is_never_given_a_batch_of_eigenproblems(name):
+    """jaxlib can deadlock on one."""
+    sweep = jax.jit(jax.vmap(lambda stack: build(name)(stack, key=KEY)))
+    text = sweep.trace(normal(3, 12, 20)).lower(lowering_platforms=("cpu",)).as_text()
+    assert set(re.findall(r'lapack_\w+.*num_batch_dims = "(\d+)"', text)) == {"0"}

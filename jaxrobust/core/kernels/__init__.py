@@ -74,3 +74,19 @@ differentiable_convolution = _either(convolution.convolve, cpu_convolution.convo
 def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:
     """Cuts the last axis into pieces of these sizes."""
     return (_split_columns if cpu_fusion.hides_offsets(sizes) else passes.split_columns)(array, sizes)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of a symmetric matrix, without a derivative.
+
+    On a CPU, jaxlib hands a batch of matrices to the pool of threads that it runs in, and waits for them. Once as many
+    such calls run as there are threads, as on several CPU devices, none ever returns. So there they go one by one.
+    """
+
+    def whole(matrix: Array) -> tuple[Array, Array]:
+        values, vectors = jax.numpy.linalg.eigh(matrix)
+        return values, vectors
+
+    one_by_one = jax.custom_batching.sequential_vmap(whole)
+    values, vectors = lax.platform_dependent(lax.stop_gradient(matrix), cpu=one_by_one, default=whole)
+    return values, vectors
