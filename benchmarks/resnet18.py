@@ -8,6 +8,7 @@ import concurrent.futures
 import multiprocessing
 import resource
 import sys
+import time
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -17,7 +18,7 @@ import optax
 
 import jaxrobust as jr
 from benchmarks import peers
-from benchmarks.timing import heading, row, time_call, time_jax
+from benchmarks.timing import heading, row
 from jaxrobust import aggregators, attacks, federated
 from jaxrobust.experiments.models import MODELS
 from jaxrobust.experiments.runner.chunks import clients_at_once
@@ -124,29 +125,29 @@ def torch_round(params, model_state, device):
     return step
 
 
-def _peak_gigabytes():
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    )
+def _measured(call):
+    """The result of one call, with its seconds, its CPU seconds and the process's peak gigabytes so far."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    result = jax.block_until_ready(call())
+    seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return result, [f"{figure:.1f}" for figure in (*seconds, peak / 1e9)]
 
 
 def _time_ours(width):
     jax.config.update("jax_platforms", "cpu")
     step, arguments, _ = our_round(width)
-    state, batches = arguments()
-    timing = time_jax(step, state, batches)
-    pairs = zip(jax.tree.leaves(timing.result.params), jax.tree.leaves(state.params), strict=True)
+    state, batches = jax.block_until_ready(arguments())
+    program, (compile_seconds, *_) = _measured(lambda: jax.jit(step).lower(state, batches).compile())
+    end, figures = _measured(lambda: program(state, batches))
+    pairs = zip(jax.tree.leaves(end.params), jax.tree.leaves(state.params), strict=True)
     change = np.concatenate([np.subtract(after, before).ravel() for after, before in pairs])
-    return (
-        timing._replace(result=change),
-        _peak_gigabytes(),
-        jax.device_get((state.params, state.model_state)),
-    )
+    return change, [*figures, compile_seconds], jax.device_get((state.params, state.model_state))
 
 
 def _time_torch(model):
-    timing = time_call(torch_round(*model, "cpu"))
-    return timing._replace(result=timing.result.numpy()), _peak_gigabytes()
+    change, figures = _measured(torch_round(*model, "cpu"))
+    return change.numpy(), figures
 
 
 def _in_own_process(function, *arguments):
@@ -158,12 +159,12 @@ def _in_own_process(function, *arguments):
 def run(width=64) -> list[str]:
     """Prints the table for the CPU, and returns the rows whose answers differ."""
     title = f"A round of {CLIENTS} ResNet-18 clients on the CPU"
-    heading(title, "Library", "Seconds", "Compile s", "Peak resident GB", "Difference")
-    ours, peak, model = _in_own_process(_time_ours, width)
-    row("jaxrobust", f"{ours.seconds:.1f}", f"{ours.compile_seconds:.0f}", f"{peak:.1f}", "")
+    heading(title, "Library", "Seconds", "CPU seconds", "Peak resident GB", "Compile s", "Difference")
+    ours, figures, model = _in_own_process(_time_ours, width)
+    row("jaxrobust", *figures, "")
     if not peers.installed("torch"):
         return []
-    theirs, peak = _in_own_process(_time_torch, model)
-    gap = np.linalg.norm(ours.result - theirs.result) / np.linalg.norm(theirs.result)
-    row("torch loop", f"{theirs.seconds:.1f}", "", f"{peak:.1f}", f"{gap:.0e}")
+    theirs, figures = _in_own_process(_time_torch, model)
+    gap = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    row("torch loop", *figures, "", f"{gap:.0e}")
     return [] if gap <= TOLERANCE else ["the resnet18 round"]
