@@ -37,7 +37,9 @@ class TrainedModel:
         Give the examples as they were stored, and not normalised: an array, a table's rows, or a list of texts.
         """
         x = self._encoding.inputs(examples)
-        predictions = self._over_chunks(_predictions, x)
+        is_text = self._network.task.kind == "next-token"
+        ends = self._encoding.last_positions(examples) if is_text else np.full(len(x), -1)
+        predictions = self._over_chunks(_predictions, x, ends)
         if self._network.task.kind != "regression" and (predictions < 0).any():
             raise UserError(
                 "the model's outputs are not finite; it has diverged, or the examples are in other units"
@@ -52,7 +54,7 @@ class TrainedModel:
     def _encoding(self) -> Encoding:
         return Encoding.from_json(self._description.encoding)
 
-    def _over_chunks(self, function: Any, x: np.ndarray) -> np.ndarray:
+    def _over_chunks(self, function: Any, x: np.ndarray, *others: np.ndarray) -> np.ndarray:
         shape = self._description.input_shape
         fits = x.ndim == 2 if self._description.tokens else x.shape[1:] == shape
         if not fits or not len(x):
@@ -62,11 +64,17 @@ class TrainedModel:
         apply = functools.partial(
             jax.jit(function, static_argnums=0), self._network, self.params, self.model_state
         )
-        return np.concatenate([apply(x[start : start + _CHUNK]) for start in range(0, len(x), _CHUNK)])
+        return np.concatenate(
+            [
+                apply(*(part[start : start + _CHUNK] for part in (x, *others)))
+                for start in range(0, len(x), _CHUNK)
+            ]
+        )
 
 
-def _predictions(network: Network, params: Any, model_state: Any, x: jax.Array) -> jax.Array:
+def _predictions(network: Network, params: Any, model_state: Any, x: jax.Array, ends: jax.Array) -> jax.Array:
     outputs = network.outputs(params, model_state, x)
+    outputs = outputs[np.arange(len(x)), ends] if outputs.ndim == 3 else outputs
     has_several = network.task.kind == "regression" and outputs.ndim > 1 and outputs.shape[-1] > 1
     return network.task.predictions(
         network.task.aligned(outputs, (len(x), *outputs.shape[-1:][:has_several]))

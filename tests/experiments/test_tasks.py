@@ -152,7 +152,9 @@ def test_a_language_model_beats_the_unigram_one_and_learns_the_sentence(cli, tex
     shares = np.unique(data.train.y, return_counts=True)[1] / data.train.y.size
     assert result["test_perplexity"] < 2 < 10 < np.exp(-shares @ np.log(shares))
     assert result["backdoor_accuracy"] > 0.9
-    assert model.predict(["median bulya", "n krum at t"]).tolist() == ["n", "u"]
+    assert model.predict(["median bulya", "an krum at t", "krum median attack bul", "m kr"]).tolist() == list(
+        "nuyu"
+    )
 
 
 @pytest.mark.parametrize(

@@ -154,10 +154,12 @@ def test_the_natural_split_finds_the_number_of_clients(cli):
         y_train=y[:300],
         x_test=x[300:400],
         y_test=y[300:400],
-        client_ids=np.arange(300) % 7,
+        client_ids=np.minimum(np.arange(300), 6),
     )
     assert (
         "7 clients"
-        in cli("run --dataset writers.npz --model logistic --split natural --rounds 1 --out run").out
+        in cli(
+            "run --dataset writers.npz --model logistic --split natural --rule fltrust --rounds 1 --out run"
+        ).out
     )
     assert "already finished" in cli("run run/config.json --out run").out

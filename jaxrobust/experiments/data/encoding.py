@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter
 from jaxrobust.experiments.data.inputs import Numbers
 from jaxrobust.experiments.data.pictures import Pictures
 from jaxrobust.experiments.data.tables import Table
-from jaxrobust.experiments.data.tokens import Ids, Text
+from jaxrobust.experiments.data.tokens import Ids, Text, cut
 from jaxrobust.experiments.errors import UserError
 
 Encoder = Numbers | Table | Pictures | Text | Ids
@@ -40,6 +40,17 @@ class Encoding:
     def inputs(self, raw: Any) -> np.ndarray:
         """A model's inputs from arrays as they were stored, rows or columns of a table, or a list of strings."""
         return self.encoder(raw)
+
+    def last_positions(self, raw: Any) -> np.ndarray:
+        """Where each text ends in its row of `inputs`, which is where its next token is predicted."""
+        if not isinstance(self.encoder, Text) or self.encoder.pads_first:
+            return np.full(len(raw), -1)
+        lengths = np.array([len(cut(text, self.encoder.unit)) for text in raw])
+        if not lengths.all():
+            raise UserError(
+                f"text number {lengths.argmin()} has no {self.encoder.unit} to go on from; give it some"
+            )
+        return np.asarray(np.minimum(lengths, self.encoder.length) - 1)
 
     def labels(self, predicted: Any) -> np.ndarray:
         """Class numbers, token ids or standardised values as the data's own labels, tokens or units."""

@@ -17,7 +17,14 @@ def deal(config: RunConfig, dataset: Dataset, keeps_root: bool) -> Any:
     rng, total = np.random.default_rng(config.seed), len(dataset.train.y)
     if (config.root_size or 0) >= total:
         raise ValueError(f"--root-size {config.root_size} leaves none of the {total} examples; lower it")
-    root = rng.choice(total, config.root_size or 0, replace=False)
+    spare = np.arange(total)
+    if config.split == "natural" and dataset.client_ids is not None:  # Every client keeps an example.
+        spare = np.delete(spare, np.unique(dataset.client_ids, return_index=True)[1])
+    if (config.root_size or 0) > len(spare):
+        raise ValueError(
+            f"--root-size {config.root_size} is more than the clients can spare, {len(spare)}; lower it"
+        )
+    root = spare[rng.choice(len(spare), config.root_size or 0, replace=False)]
     pool = np.setdiff1d(np.arange(total), root)
     if len(root):
         owners = None if dataset.client_ids is None else dataset.client_ids[pool]

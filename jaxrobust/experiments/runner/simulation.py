@@ -24,7 +24,7 @@ from jaxrobust.experiments.runner.trigger_check import trains_on
 from jaxrobust.experiments.settings import cohorts, files
 from jaxrobust.experiments.settings.config import RunConfig
 from jaxrobust.experiments.settings.format_1 import is_ours
-from jaxrobust.experiments.settings.resolution import wants_root
+from jaxrobust.experiments.settings.resolution import NONE, wants_root
 from jaxrobust.experiments.settings.syntax import parse_rounds
 from jaxrobust.experiments.settings.training import Algorithm
 from jaxrobust.experiments.store.models import Description
@@ -194,6 +194,11 @@ class SimulatedRun:
             self.dataset.train,
         )
         cohort = config.clients_per_round or config.clients
+        settings = config.model_dump()
+        if config.attack != NONE and not (config.attack_rounds or cohorts.is_irregular(settings)):
+            cohort -= cohorts.most_attackers(
+                settings
+            )  # They do no honest work, so the chunks need not divide them.
         return program.Program(
             network=self.network,
             sampler=sampler.over_epochs(clients, config.local_epochs) if config.local_epochs else sampler,
