@@ -41,6 +41,7 @@ RECEIVED = {
         *("model_states", "update"),
     ],
     "Coalition": ["map", "forge"],
+    "Encoding": ["inputs", "labels"],
     "TrainedModel": ["params", "model_state", "round", "predict", "outputs"],
 }
 # Type aliases and constants, which have no docstring of their own.

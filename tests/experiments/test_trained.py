@@ -29,7 +29,8 @@ def accuracy(model, examples):
 
 def test_a_run_keeps_its_final_model_and_its_best(cli):
     cli(
-        "run --model logistic --clients 5 --byzantine 2 --attack ipm:epsilon=10 --attack-rounds 21- --rounds 30 --eval-every 5 --out run"
+        "run --model logistic --clients 5 --byzantine 2 --attack ipm:epsilon=10 --attack-rounds 21- "
+        "--rounds 30 --eval-every 5 --out run"
     )
     digits, validation = load_dataset("digits"), column("run/metrics.csv", "val_accuracy")
     final, best = load_model("run"), load_model("run", best=True)

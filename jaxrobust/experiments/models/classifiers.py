@@ -109,6 +109,7 @@ class FemnistCNN(nn.Module):
     """LEAF's network for FEMNIST: conv 32, pool, conv 64 (both 5x5 and padded), pool, dense 2048."""
 
     classes: int
+    client_chunk: ClassVar[int | None] = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:

@@ -1,5 +1,7 @@
 """An LSTM over token ids, with logits at every position."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,7 @@ class LSTM(nn.Module):
     layers: int = 2
     dropout: float = 0.0
     tied: bool = False
+    client_chunk: ClassVar[int | None] = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
