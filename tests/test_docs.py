@@ -57,7 +57,9 @@ def test_the_data_parallel_step_survives_a_broken_device():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
-def test_every_cell_of_an_example_grid_is_a_valid_config(path, monkeypatch):
+def test_every_cell_of_an_example_grid_is_a_valid_config(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reference.txt").touch()  # which sentence.toml has its user write
     monkeypatch.syspath_prepend(path.parent)  # as the command line does, for a model beside the config
     cells = grid.expand_grid(config.read_config_file(path), {})
     assert len(cells) > 1

@@ -32,7 +32,9 @@ def test_spellings_of_one_run_share_an_identity(one, other):
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
-def test_every_setting_but_the_data_folder_changes_the_identity():
+def test_every_setting_but_the_data_folder_changes_the_identity(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mnist").write_text("for the settings that name a file")
     config = resolved()
     changed = {name: config.model_copy(update={name: "mnist"}) for name in SETTINGS}
     assert [name for name in SETTINGS if run_id(changed[name]) == run_id(config)] == ["data_dir"]

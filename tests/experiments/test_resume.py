@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrobust.experiments.runner import training
+from jaxrobust.experiments.store import models
 from jaxrobust.experiments.store.locks import locked
 from tests.experiments.command_line import SMALL, cli_fixture, column, contents, start, table  # noqa: F401
 
@@ -36,12 +37,18 @@ def same_as_left_alone(cli, monkeypatch, left_alone):
 
 def fail_at_write(patch, number, error):
     """Raise `error` in the middle of the write with this number, counted from 0."""
-    writes = itertools.count()
+    writes, save = itertools.count(), models.save
 
     def fsync(descriptor):
         if next(writes) == number:
             raise error
 
+    def save_uncounted(*arguments):  # How often a model is the best so far depends on the run.
+        with pytest.MonkeyPatch.context() as inner:
+            inner.setattr(os, "fsync", lambda descriptor: None)
+            save(*arguments)
+
+    patch.setattr(models, "save", save_uncounted)
     patch.setattr(os, "fsync", fsync)
 
 
@@ -57,6 +64,29 @@ def test_a_run_stopped_in_any_write_resumes_to_the_same_files(cli, same_as_left_
     stop(cli, "stopped", write)
     assert (f"after round {resumed}." in cli(f"{RUN} --out stopped").out) == bool(resumed)
     assert same_as_left_alone("stopped")
+
+
+@pytest.mark.parametrize("which", ["best", "final"])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_run_stopped_beside_a_models_write_resumes_to_the_same_models(
+    cli, same_as_left_alone, which, is_saved
+):
+    save = models.save
+
+    def save_and_stop(folder, name, model):
+        stops = name == which and model.round > 2
+        if is_saved or not stops:
+            save(folder, name, model)
+        if stops:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(models, "save", save_and_stop)
+        cli(f"{RUN} --out stopped", status=130)
+    cli(f"{RUN} --out stopped")
+    assert same_as_left_alone("stopped")
+    best = 2 + 2 * np.argmax(column("stopped/metrics.csv", "val_accuracy"))
+    assert [models.read(Path("stopped"), name).round for name in ("best", "final")] == [best, 8]
 
 
 def test_a_full_disk_is_named_and_loses_nothing(cli, same_as_left_alone):
@@ -139,6 +169,6 @@ def test_a_folder_of_format_1_opens_and_resumes(cli):
     out = cli("sweep grid.toml --out sweep").out
     assert "3 runs: 2 finished, 1 to do" in out
     assert "after round 2" in out
-    assert table("sweep/results.csv")[:2] == finished
+    assert table("sweep/results.csv")[:2] == [row | {"val_loss": "", "test_loss": ""} for row in finished]
     losses = column("sweep/results.csv", "train_loss")
     np.testing.assert_allclose(losses[2], float(Path("final_loss.txt").read_text()), rtol=1e-3)

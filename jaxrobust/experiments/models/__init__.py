@@ -1,4 +1,4 @@
-"""The built-in classifiers, and the adapters through which a run trains any linen or nnx model."""
+"""The built-in models, and the adapters through which a run trains any linen or nnx model."""
 
 # A stored config may name a model by its path in this module.
 from jaxrobust.experiments.models.classifiers import (  # noqa: F401
@@ -6,9 +6,14 @@ from jaxrobust.experiments.models.classifiers import (  # noqa: F401
     MLP,
     MODELS,
     BucketingCNN,
+    FemnistCNN,
     Logistic,
     ResNet,
     client_chunk,
 )
+from jaxrobust.experiments.models.lstm import LSTM  # noqa: F401
+from jaxrobust.experiments.models.resnet18 import ResNet18  # noqa: F401
+from jaxrobust.experiments.models.transformer import Transformer  # noqa: F401
+from jaxrobust.experiments.models.vgg import VGG9, VGG11, VGG16  # noqa: F401
 
 __all__ = ["MODELS"]
