@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.core.components.population import select_clients, store_clients, where_rows, where_tree
+from jaxrobust.aggregators import Mean, Median
+from jaxrobust.core.components.population import select_clients, store_clients, where_rows
 from jaxrobust.core.components.results import Info
+from jaxrobust.core.components.stages import as_rule
 from jaxrobust.core.numerics import safe_divide
 from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.federated.clients import client_ids
@@ -19,10 +21,10 @@ from jaxrobust.federated.state import Exchange, RoundState
 class Scaffold(Round):
     """A FedAvg round with the control variates of Karimireddy et al. 2020, in their option II.
 
-    Client i adds c - c_i to the gradient of each of its J_i steps of rate lr, sends x_i = X - G, and sets
-    c_i -= c + x_i / (J_i lr). It sends no second message, which would be a second way in for an attacker: the server
-    passes the x_i / J_i through its own rule, and moves c by that change times the share of all clients that
-    answered. Under the mean, c is then the mean of all the c_i. A client that sent a forged row keeps its c_i.
+    Client i adds c - c_i to the gradient of each of its J_i steps of rate lr, and sends x_i = X - G. Its control
+    then becomes c_i - c - x_i / (J_i lr), which the server can work out too, so an attacker has no second message.
+    c is the `control_rule` of all clients' c_i: by default their mean if the round's rule is the plain mean, which
+    is the paper's algorithm, and otherwise their median. A client that has forged a row no longer corrects its steps.
 
     `state.optimizer` holds c as `"control"`, a row for each c_i as `"client_controls"`, and the server's optimiser.
 
@@ -37,78 +39,64 @@ class Scaffold(Round):
     [-1.0, -3.0]
     """
 
-    def __init__(self, round_: Round) -> None:
+    def __init__(self, round_: Round, *, control_rule: Any = None) -> None:
         super().__init__(round_._setup)
         if self._setup.client_optimizer is None or self._setup.momentum is not None:
             raise ValueError(
                 "SCAFFOLD corrects local steps of plain SGD; pass client_optimizer=optax.sgd(lr), and no momentum"
             )
+        # Adding up a robust rule's changes, as the paper does with the mean's, would let c drift off the c_i for good.
+        usual = Mean() if isinstance(self._setup.rule, Mean) else Median()
+        self._control_rule = usual if control_rule is None else as_rule(control_rule)
 
     def init(
         self, params: PyTree, batches: PyTree, *, model_state: PyTree = None, population: int | None = None
     ) -> RoundState:
         state = super().init(params, batches, model_state=model_state, population=population)
         layout = Layout.of_update(state.params).widened()
-        controls = {
-            "control": layout.zeros(),
-            "client_controls": layout.zeros(population or len(jax.tree.leaves(batches)[0])),
-        }
-        return state._replace(optimizer={"server": state.optimizer, **controls})
+        population = population or len(jax.tree.leaves(batches)[0])
+        controls = {"control": layout.zeros(), "client_controls": layout.zeros(population)}
+        forgers = jnp.zeros(population, bool)
+        return state._replace(optimizer={"server": state.optimizer, "forgers": forgers, **controls})
 
     def begin(self, state: RoundState, batches: PyTree, *, key: Array, **keywords: Any) -> Exchange:
-        exchange = super().begin(state, batches, key=key, **keywords)
-        own = select_clients(state.optimizer["client_controls"], client_ids(exchange), exchange.size)
-        corrections = jax.tree.map(lambda c, c_i: c[None] - c_i, state.optimizer["control"], own)
-        return exchange._replace(
-            state=state._replace(optimizer=state.optimizer["server"]), corrections=corrections
+        exchange, memory = super().begin(state, batches, key=key, **keywords), state.optimizer
+        own, has_forged = select_clients(
+            (memory["client_controls"], memory["forgers"]), client_ids(exchange), exchange.size
         )
+        # A forger's c_i follows its forgeries, so to correct by it would undo them.
+        corrections = jax.tree.map(lambda c, c_i: c[None] - c_i, memory["control"], own)
+        corrections = where_rows(has_forged, jax.tree.map(jnp.zeros_like, corrections), corrections)
+        return exchange._replace(state=state._replace(optimizer=memory["server"]), corrections=corrections)
 
     def finish(self, exchange: Exchange) -> tuple[RoundState, Info]:
         state, metrics = super().finish(exchange)
-        before = {name: exchange.before.optimizer[name] for name in ("control", "client_controls")}
-        controls = self._next_controls(exchange, **before)
-        return state._replace(optimizer={"server": state.optimizer, **controls}), metrics
+        before, ids = exchange.before.optimizer, client_ids(exchange)
+        client_controls = store_clients(before["client_controls"], ids, self._next_controls(exchange))
+        memory = {
+            "server": state.optimizer,
+            "forgers": jnp.asarray(before["forgers"]).at[ids].max(metrics["attackers"]),
+            "control": self._control_rule(client_controls, key=jax.random.fold_in(exchange.keys.rule, 0xC0)),
+            "client_controls": client_controls,
+        }
+        return state._replace(optimizer=memory), metrics
 
-    def _next_controls(self, exchange: Exchange, control: PyTree, client_controls: PyTree) -> PyTree:
-        n, ids, rate = exchange.size, client_ids(exchange), self._client_rate(exchange.before)
-        is_idle = (rate == 0) | exchange.metrics.get("skipped", False)
+    def _next_controls(self, exchange: Exchange) -> PyTree:
+        """The c_i of the round's clients."""
+        n, before, rate = exchange.size, exchange.before.optimizer, self._client_rate(exchange.before)
         most = jax.tree.leaves(exchange.batches)[0].shape[1]
         steps = jnp.full(n, most) if exchange.steps is None else exchange.steps
+        factors = safe_divide(1.0, steps.astype(float) * rate)
+
+        def moved(c_i: Array, c: Array, x_i: Array) -> Array:
+            new = c_i - c[None] - x_i.astype(c.dtype) * factors.astype(c.dtype).reshape(-1, *[1] * c.ndim)
+            # One batch that is not finite must not spoil a client for the rest of the run.
+            return jnp.where(jnp.isfinite(new), new, c_i)
+
+        own = select_clients(before["client_controls"], client_ids(exchange), n)
         present = jnp.ones(n, bool) if exchange.present is None else jnp.asarray(exchange.present)
-
-        # -x_i / (J_i lr) is the mean of a client's corrected gradients.
-        gradients = _scaled_rows(exchange.updates, safe_divide(-1.0, steps.astype(float) * rate))
-        own = select_clients(client_controls, ids, n)
-        moved = jax.tree.map(lambda c_i, c, g: c_i - c[None] + g.astype(c.dtype), own, control, gradients)
-        # One batch that is not finite must not spoil a client for the rest of the run.
-        moved = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(new), new, old), moved, own)
-        moved = where_rows(present & ~exchange.metrics["attackers"] & ~is_idle, moved, own)
-
-        usual, update = self._even_update(exchange, steps, present)
-        share = jnp.mean(present, dtype=float) * n / Layout.of(client_controls)[1]
-
-        def next_control(c: Array, x: Array) -> Array:
-            gradient = x.astype(c.dtype) * safe_divide(-1.0, usual * rate).astype(c.dtype)
-            return c + share.astype(c.dtype) * (gradient - c)
-
-        return {
-            "control": where_tree(is_idle, control, jax.tree.map(next_control, control, update)),
-            "client_controls": store_clients(client_controls, ids, moved),
-        }
-
-    def _even_update(self, exchange: Exchange, steps: Array, present: Array) -> tuple[Array, PyTree]:
-        """A usual number of steps, and the rule's update had every client taken those and weighed the same."""
-        # At the size of real updates, since a rule may have a radius.
-        usual = jnp.mean(steps.astype(float), where=present)
-        if exchange.steps is None and exchange.context.get("weights") is None:
-            return usual, exchange.update
-        even = exchange._replace(
-            updates=_scaled_rows(exchange.updates, usual / steps.astype(float)),
-            state=exchange.state._replace(rule=exchange.before.rule),
-        )
-        if exchange.context.get("weights") is not None:
-            even = even._replace(context=exchange.context | {"weights": jnp.ones(exchange.size)})
-        return usual, self.aggregate(even).update
+        counts = present & (rate != 0) & ~jnp.asarray(exchange.metrics.get("skipped", False))
+        return where_rows(counts, jax.tree.map(moved, own, before["control"], exchange.updates), own)
 
     def _client_rate(self, state: RoundState) -> Array:
         assert self._setup.client_optimizer is not None
@@ -124,9 +112,3 @@ class Scaffold(Round):
 
     def _population(self, state: RoundState) -> int | None:
         return Layout.of(state.optimizer["client_controls"])[1]
-
-
-def _scaled_rows(stack: PyTree, factors: Array) -> PyTree:
-    return jax.tree.map(
-        lambda leaf: leaf * factors.astype(leaf.dtype).reshape(-1, *[1] * (leaf.ndim - 1)), stack
-    )

@@ -67,7 +67,7 @@ def test_dropout_follows_the_steps_key_and_is_off_in_evaluation():
     )
     assert loss(0)[0] == loss(0)[0] != loss(1)[0]
     assert loss(0)[1]["calls/value"] == 2**24 + 1
-    logits = jax.jit(network.logits)(params, state, batch.x[[0, 0, 1]])
+    logits = jax.jit(network.outputs)(params, state, batch.x[[0, 0, 1]])
     np.testing.assert_array_equal(logits[0], logits[1])
 
 

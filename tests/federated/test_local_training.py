@@ -109,7 +109,29 @@ def test_an_attacker_has_no_way_in_through_the_control_variates(value):
     state = trained(round_, [np.arange(N)] * 10, local_steps=UNEQUAL)
     assert np.abs(state.params).max() < np.abs(CENTRES).max()
     assert np.abs(state.optimizer["control"]).max() < 30
-    assert_array_equal(state.optimizer["client_controls"][-1], 0)
+    assert_allclose(
+        state.optimizer["control"], np.median(state.optimizer["client_controls"], axis=0), atol=1e-6
+    )
+
+
+def test_under_a_robust_rule_scaffold_still_finds_an_optimum_that_all_clients_share():
+    batches = batches_of(np.arange(N))[0], np.full((N, STEPS, D), 2, np.float32)
+    round_ = federated.Scaffold(fedavg(rule=aggregators.Median()))
+    state, step = round_.init(jnp.zeros(D), batches), jax.jit(round_.step)
+    for seed in range(300):
+        ids = np.random.default_rng(seed).permutation(N)[:3]
+        state, _ = step(state, tuple(part[ids] for part in batches), key=KEY, client_ids=ids)
+    assert_allclose(state.params, 2, atol=1e-4)
+
+
+def test_an_attacker_does_not_undo_its_forgery_through_its_control():
+    attack = attacks.Constant(f=1, value=100.0)
+    round_ = federated.Scaffold(
+        fedavg(rule=aggregators.Median(), attack=attack, active=lambda index: index == 0)
+    )
+    everyone = np.arange(N)
+    exchange = round_.begin(trained(round_, [everyone]), batches_of(everyone), key=KEY)
+    assert_array_equal(np.abs(exchange.corrections).max(axis=1) > 0, everyone < N - 1)
 
 
 def test_what_local_training_cannot_do_is_refused():
