@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax
+from sklearn.datasets import load_diabetes
 from sklearn.metrics import f1_score
 
 from jaxrobust.experiments.datasets import load_dataset
@@ -15,7 +16,7 @@ from jaxrobust.experiments.results import load_results
 from jaxrobust.experiments.trained import load_model
 from tests.experiments.command_line import cli_fixture, column, table  # noqa: F401
 
-HOUSES = "run --dataset houses.npz --task regression --model logistic --clients 4 --rounds 60 --eval-every 30"
+HOUSES = "run --dataset houses.npz --task regression --model logistic --clients 4 --rounds 60 --eval-every 30 --lr 0.1"
 TEXT = (
     "run --dataset text.txt --sequence-length 12 --model lstm:hidden=24:layers=1 --clients 4 --batch-size 8 "
     "--server-optimizer adam --lr 0.03 --algorithm fedsgd --rounds 150 --eval-every 150"
@@ -75,6 +76,13 @@ def test_a_regression_reaches_the_noise_and_reports_it_in_the_targets_units(cli,
     assert_allclose(
         np.sqrt(result["test_loss"]) * np.load("houses.npz")["y_train"].std(), result["test_rmse"], rtol=0.02
     )
+
+
+def test_a_regression_learns_at_the_default_settings(cli):
+    frame = load_diabetes(as_frame=True).frame
+    frame.to_csv("diabetes.csv", index=False)
+    cli("run --dataset diabetes.csv --target target --task regression --out run")
+    assert last("run")["test_rmse"] < 0.85 * frame["target"].std()
 
 
 def test_a_users_loss_trains_and_a_users_metric_judges(cli, houses):

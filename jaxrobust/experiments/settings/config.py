@@ -129,7 +129,10 @@ class RunConfig(BaseModel):
     local_epochs: _Positive | None = _setting(None, "Passes over its own data, in place of --local-steps.")
     augment: str = _setting("none", "How training batches are varied, such as crop_flip.")
     batch_size: _Positive = _setting(32, "Examples in a client's step.")
-    lr: _Rate = _setting(0.1, "The server's learning rate under fedsgd, the clients' under fedavg.")
+    lr: _Rate = _setting(
+        0.1,
+        "The server's learning rate under fedsgd, the clients' under fedavg; a tenth of the default in a regression.",
+    )
     server_lr: _Rate | None = _setting(None, "The server's learning rate under fedavg. By default 1.")
     schedule: str = _setting("constant", "How --lr changes over the rounds, such as cosine:warmup=10.")
     weight_decay: _Decay = _setting(0.0, "This times the parameters is added where --lr acts.")

@@ -19,12 +19,13 @@ from jaxrobust.federated.sampling import attackers_in_proportion
 
 NONE = "none"
 _ROOT_SIZE = 100
+_REGRESSION_RATE = 0.01
 _OF_THE_ROOT = {"root_batch", "server_update"}
 
 
 def resolve(config: RunConfig, *, attack_needs_attackers: bool = True) -> RunConfig:
     """With `attack_needs_attackers` off, no Byzantine clients means no attack rather than an error."""
-    for step in (_spell_names, _find_clients, _count_clients, _spell_rules, _choose_algorithm):
+    for step in (_spell_names, _find_clients, _count_clients, _spell_rules, _choose_algorithm, _choose_rate):
         config = config.model_copy(update=step(config))
     if config.attack != NONE and not cohorts.most_attackers(config.model_dump()):
         if attack_needs_attackers:
@@ -170,3 +171,9 @@ def _choose_algorithm(config: RunConfig) -> dict[str, Any]:
                 "the server's; drop it or use --algorithm fedavg"
             )
     return {"algorithm": algorithm}
+
+
+def _choose_rate(config: RunConfig) -> dict[str, Any]:
+    """Squared error curves far more than cross-entropy, and at the usual rate the default model diverges on it."""
+    is_regression = files.data_options(config)["task"] == "regression"
+    return {"lr": _REGRESSION_RATE} if is_regression and "lr" not in config.model_fields_set else {}
