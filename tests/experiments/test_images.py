@@ -3,6 +3,8 @@
 import gzip
 import pickle
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -141,6 +143,49 @@ def test_given_parts_are_kept_and_every_kind_of_pixel_is_read(pets, tmp_path):
     save(root / "test/bird/d.png", noise(3, 4))
     with pytest.raises(UserError, match="'bird' is in the test folder but not"):
         load_dataset(root)
+
+
+@pytest.mark.parametrize("levels", [241, 1024, 4096, 65536])
+def test_grey_images_of_16_bits_keep_their_levels(tmp_path, levels):
+    images = np.random.default_rng(0).integers(0, levels, (4, 3, 3), dtype=np.uint16)
+    paths = [tmp_path / f"{name}/1.png" for name in ("train/a", "train/b", "test/a", "test/b")]
+    for path, image in zip(paths, images, strict=True):
+        save(path, image)
+    data = load_dataset(tmp_path, validation_fraction=0)
+    np.testing.assert_allclose(data.test.x[..., 0], standardised(images[2:], images[:2]), atol=1e-5)
+    assert data.brightest == pytest.approx(data.train.x.max(), abs=1e-5)
+    for raw in (paths[2:], images[2:]):
+        np.testing.assert_array_equal(reloaded(data).inputs(raw), data.test.x, strict=True)
+    assert load_dataset(tmp_path, image_size=2).test.x.std() > 0.1
+
+
+def test_16_bit_images_that_would_turn_black_are_refused(pets):
+    save(pets / "dog/scan.png", np.full((3, 4), 1000, np.uint16))
+    with pytest.raises(UserError, match=r"scan\.png .* almost black"):
+        load_dataset(pets)
+    # Pillow cannot write colour of 16 bits.
+    header, rows = struct.pack(">IIBBBBB", 4, 3, 16, 2, 0, 0, 0), (b"\0" + struct.pack(">H", 1000) * 12) * 3
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    packed = (struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one)) for one in chunks)
+    (pets / "dog/scan.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(packed))
+    with pytest.raises(UserError, match=r"scan\.png .* almost black"):
+        load_dataset(pets)
+
+
+@pytest.mark.parametrize("layout", ["seg_{0}/{1}", "seg_{0}/seg_{0}/{1}", "{1}/{0}"])
+def test_parts_do_not_pass_for_classes(tmp_path, layout):
+    for part in ("train", "test"):
+        for label in ("cat", "dog"):
+            save(tmp_path / layout.format(part, label) / "1.png", noise(2, 2))
+    with pytest.raises(UserError, match=r"share subfolders .* train/CLASS/1\.png"):
+        load_dataset(tmp_path)
+
+
+def test_other_classes_that_share_their_subfolders_get_a_warning(tmp_path, caplog):
+    for name in ("cat/day", "cat/night", "dog/day", "dog/night"):
+        save(tmp_path / name / "1.png", noise(2, 2))
+    assert load_dataset(tmp_path).encoding.names == ("cat", "dog")
+    assert "share subfolders such as day and night" in caplog.text
 
 
 def test_faults_in_a_folder_are_named(pets):

@@ -165,7 +165,40 @@ def test_inputs_in_other_units_are_refused_and_a_shift_is_named(load, caplog):
 def test_training_examples_that_serve_as_the_test_set_are_named(load, caplog):
     x = normal()
     load(x, x_train=x, y_train=LABELS, x_test=x[:100], y_test=LABELS[:100])
-    assert "x_test repeats examples of x_train" in caplog.text
+    assert "100% of the test examples repeat training examples" in caplog.text
+    load(x, x_train=x[:400], y_train=LABELS[:400], x_test=x[:299:-1], y_test=LABELS[:299:-1])
+    assert "50% of the test examples repeat training examples" in caplog.text
+
+
+def test_rows_that_recur_by_chance_are_no_leak(load, caplog):
+    for width in (2, 9):
+        load(integers(2, (500, width)))
+    assert caplog.text == ""
+
+
+def test_targets_in_other_units_are_refused_but_mostly_zero_ones_are_not(load):
+    with pytest.raises(UserError, match="y_train and y_test differ in range"):
+        load(normal(), normal()[:, 0], y_test=lambda y: y / 1000, y_kind="regression")
+    with pytest.raises(UserError, match="target 1: y_train and y_test differ in range"):
+        load(normal(), normal((500, 2)), y_test=lambda y: y * [1, 1000], y_kind="regression")
+    claims = {"y_train": np.r_[np.zeros(345), 1:3000:100], "y_test": np.r_[np.zeros(118), 1:500:80]}
+    assert load(normal(), **claims, y_kind="regression").task == "regression"
+
+
+def test_arrays_that_are_not_read_are_named(load):
+    (note,) = load(normal(), x_val=normal(), y_val=LABELS).corrections
+    assert "x_val, y_val are left out" in note and "--validation-fraction" in note
+
+
+def test_a_file_that_hides_another_in_the_data_folder_is_named(tmp_path, monkeypatch, caplog):
+    (folder := tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(write_npz(tmp_path), folder)
+    load_dataset("mine.npz", data_dir="data")
+    assert caplog.text == ""
+    other = write_npz(folder, y_test=np.zeros(10, int))
+    assert load_dataset("mine.npz", data_dir="data").test.y.any()
+    assert f"--data-dir holds another. For that one, use --dataset {other.resolve()}" in caplog.text
 
 
 def windows(ids):

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
+from jaxrobust.experiments.data import limits
 from jaxrobust.experiments.datasets import Encoding, load_dataset
 from jaxrobust.experiments.errors import UserError
 from tests.experiments.data_files import assert_same_data, reloaded
@@ -138,6 +139,10 @@ NAMED = FRAME.assign(name=[f"person {number}" for number in range(60)]).to_csv(i
         (with_line(7, "1.5;red;3;2;ill", SEMICOLONS), {}, "line 7: .*'1.5'.*one mark"),
         (WHOLE_THOUSANDS, {}, "line 3: .*'1.200'.*thousands"),
         ("a,outcome\n" + "5%,ill\n7%,well\n" * 5, {}, "line 2: .*'5%'.*units"),
+        ("a,outcome\n" + "".join(f"{n} kg,ill\n" for n in range(60, 75)) * 3, {}, "line 2: .*'60 kg'.*units"),
+        ("a,outcome\n" + "".join(f"{n}.5°C,ill\n" for n in range(15)) * 3, {}, "line 2: .*units"),
+        ("a,outcome\nu,ill\nv,well\n" * 2, {}, "line 4: the row repeats the header"),
+        ('\ufeff"a",outcome\nu,ill\nv,well\n' * 2, {}, "line 4: the row repeats the header"),
         (CLEAN, {"target": "outcom"}, "line 1: .*no column 'outcom'.*did you mean 'outcome'"),
         (SEMICOLONS, {"target": "result"}, "line 1: .*choose from Body Mass, age"),
         (CLEAN, {"drop_columns": "age,wart"}, r"line 1: .*'wart' \(--drop-columns\)"),
@@ -174,6 +179,36 @@ def test_doubtful_columns_get_a_warning(load, caplog):
     assert "both 'ill' and 'ill.'" in caplog.text
     load(FRAME.to_csv(index_label="id"))
     assert "'id' counts the rows" in caplog.text
+
+
+def test_categories_may_start_with_a_number_or_equal_their_columns_name(load):
+    rows = "".join(f"{36 + n % 2 * 24} months,{n % 5}{'ABCD'[n % 4]},{'ab'[n % 2]}\n" for n in range(60))
+    assert load("term,seat,outcome\n" + rows).train.x.shape[1] == 2 + 20
+    assert load("a,b\n" + "a,b\na,c\nd,b\n" * 5, target="b").classes == 2
+
+
+def test_points_between_tabs_are_decimals_and_a_doubt_is_named(load, caplog):
+    load("a\toutcome\n" + "2\till\n1.223\twell\n" * 5)
+    load("a\toutcome\n" + "697\till\n1.223\twell\n1.45\twell\n" * 5)
+    assert "thousands" not in caplog.text
+    load("a\toutcome\n" + "697\till\n1.223\twell\n1.456\twell\n" * 5)
+    assert "line 3: the column 'a' holds '1.223', where the point may mark" in caplog.text
+
+
+def test_a_class_that_may_be_a_missing_label_gets_a_warning(load, caplog):
+    load(CLEAN.replace("ill", "+").replace("well", "-"))
+    assert "missing label" not in caplog.text
+    assert load(with_line(7, "1,red,3,2,None", with_line(8, "1,red,3,2,-"))).classes == 4
+    assert "the class '-' and the class 'None'. If that marks a missing label" in caplog.text
+
+
+def test_a_test_table_is_compared_with_the_training_table(load, tmp_path, caplog):
+    load(test_data="table.csv")
+    assert "100% of the test examples repeat training examples" in caplog.text
+    frame = FRAME.assign(outcome=np.arange(60) % 10)
+    frame[40:].assign(outcome=frame.outcome + 1).to_csv(tmp_path / "test.csv", index=False)
+    with pytest.raises(UserError, match="from 0 to 9 in training and from 1 to 10 in the test"):
+        load(frame[:40].to_csv(index=False), test_data="test.csv")
 
 
 X = RNG.normal(size=(50, 6)).round(3) * (RNG.random((50, 6)) < 0.6)
@@ -236,6 +271,26 @@ def test_a_fault_in_libsvm_is_named_before_memory_is_taken(load, line, options, 
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
+
+
+def test_libsvm_keeps_the_digits_of_timestamps_within_the_memory_limit(load, monkeypatch):
+    x = np.c_[1_700_000_000 + np.arange(50) % 17, X]
+    table = pd.DataFrame(x, columns=list("tabcdef")).assign(outcome=SIGNS).to_csv(index=False)
+    assert_same_data(load(libsvm(x), "a9a"), load(table))
+    monkeypatch.setattr(limits, "MAX_VALUES", 2 * x.size)
+    load(libsvm(), "a9a")
+    with pytest.raises(UserError, match="a column needs float64"):
+        load(libsvm(x), "a9a")
+
+
+@pytest.mark.parametrize("from_zero", [False, True])
+def test_libsvm_files_must_count_their_indices_alike(load, tmp_path, from_zero):
+    (tmp_path / "a9a.t").write_bytes(libsvm(X[30:], SIGNS[30:], zero_based=not from_zero))
+    with pytest.raises(UserError, match="has the indices 0 to 5, but the other has no 0 and goes up to 6"):
+        load(libsvm(X[:30], SIGNS[:30], zero_based=from_zero), "a9a", test_data="a9a.t")
+    rare = b"1 0:1\n" + libsvm(X[:30], SIGNS[:30])
+    (tmp_path / "a9a.t").write_bytes(libsvm(X[30:], SIGNS[30:]))
+    assert load(rare, "a9a", test_data="a9a.t").test.x.shape == (20, 7)
 
 
 def test_lines_are_counted_across_blocks(load):

@@ -65,6 +65,25 @@ def test_each_file_of_a_folder_is_a_client_however_short(tmp_path):
     assert "empty.txt" in data.corrections[0]
 
 
+@pytest.mark.parametrize(
+    ("names", "test_data", "note"),
+    [
+        (["a.txt", "held.txt"], "held.txt", "held.txt is the test part"),
+        (["a.txt", "test/b.txt"], None, "test is the test part"),
+        (["train/a.txt", "val/b.txt"], None, "val is the test part"),
+        (["train/a.txt", "test/b.txt", "val/c.txt"], None, "the folder val is left out"),
+        (["train/a.txt", "val/b.txt", "test/c.txt"], "val", "the folder test is left out"),
+    ],
+)
+def test_held_out_files_of_a_folder_are_not_trained_on(tmp_path, names, test_data, note):
+    for name, text in zip(names, ["a" * 99, "b" * 30, "c" * 50], strict=False):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    data = load_dataset(tmp_path, test_data=test_data and tmp_path / test_data)
+    assert (data.encoding.names, len(stream_of(data.test))) == (("<unk>", "a"), 30)
+    assert note in data.corrections[0]
+
+
 @pytest.mark.parametrize("stride", [None, 1, 3])
 def test_held_out_token_ids_are_never_trained_on(tmp_path, stride):
     ids = np.arange(1, 1002, dtype=np.uint16)
@@ -126,6 +145,29 @@ def test_femnist_is_images_with_bright_ink_and_its_writers_are_clients(tmp_path)
     assert (data.train.y.tolist(), data.client_ids.tolist()) == ([0, 1, 2, 61, 5, 5], [2, 2, 0, 1, 1, 1])
     np.testing.assert_allclose([data.darkest, data.brightest], [data.train.x.min(), data.train.x.max()], 1e-5)
     np.testing.assert_array_equal(reloaded(data).inputs(x[6:]), data.test.x, strict=True)
+
+
+def test_leafs_test_images_must_agree_with_its_training_images(tmp_path):
+    x, y = np.random.default_rng(0).random((20, 784)) > 0.03, np.arange(20) % 10
+    write_leaf(tmp_path / "train/0.json", u=((x[:10] * 1).tolist(), y[:10].tolist()))
+    for unit, shift, message in ((1, 1, "from 1 to 10 in the test"), (255, 0, "differ in range")):
+        write_leaf(tmp_path / "test/0.json", u=((x[10:] * unit).tolist(), (y[10:] + shift).tolist()))
+        with pytest.raises(UserError, match=message):
+            load_dataset(tmp_path)
+
+
+def test_leafs_held_out_files_are_not_trained_on(tmp_path):
+    x, y = np.random.default_rng(0).normal(size=(20, 3)).tolist(), [0, 1] * 10
+    write_leaf(tmp_path / "all_train_9.json", u=(x[:14], y[:14]))
+    write_leaf(tmp_path / "all_test_9.json", u=(x[14:], y[14:]))
+    with pytest.raises(UserError, match=r"use --dataset .*all_train_9\.json --test-data .*all_test_9\.json"):
+        load_dataset(tmp_path)
+    write_leaf(tmp_path / "val/0.json", u=(x[:2], y[:2]))
+    data = load_dataset(tmp_path, test_data=tmp_path / "all_test_9.json", validation_fraction=0)
+    assert (len(data.train.y), len(data.test.y)) == (14, 6)
+    assert "the folder val is left out" in data.corrections[0]
+    with pytest.raises(UserError, match="is held out"):
+        load_dataset(tmp_path, test_data=tmp_path)
 
 
 def slid(text, length=8):

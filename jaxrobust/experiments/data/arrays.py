@@ -1,6 +1,5 @@
 """Arrays under Keras's names, checked and read as their author meant them."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +11,6 @@ from jaxrobust.experiments.data.scaling import Scaling, standardise
 from jaxrobust.experiments.data.targets import Inputs, Targets
 from jaxrobust.experiments.data.tokens import Ids
 from jaxrobust.experiments.errors import UserError
-
-_log = logging.getLogger(__name__)
 
 _TASK_OF_KIND = {"classes": CLASSIFICATION} | {task: task for task in TASKS}
 
@@ -165,10 +162,6 @@ def _arranged(name: str, stored: Stored, kind: str) -> tuple[np.ndarray, np.ndar
         raise UserError(
             f"{name}: a training example has the shape {stored.x_train.shape[1:]} and a test example "
             f"{stored.x_test.shape[1:]}; store both alike"
-        )
-    if np.array_equal(train[: len(test)], test) or np.array_equal(train[-len(test) :], test):
-        _log.warning(
-            "Warning: %s: x_test repeats examples of x_train, which flatters the test accuracy.", name
         )
     return train, test
 

@@ -1,5 +1,6 @@
 """The cells of a table's column, read as numbers or as categories. A fault is named by its line."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,8 @@ import numpy as np
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings.syntax import same_word
 
+_log = logging.getLogger(__name__)
+
 STRINGS = np.dtypes.StringDType()
 _MISSING = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"}
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -17,7 +20,9 @@ _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _NUMBER_LIKE = re.compile(r"[-+\u2212($€£¥'\s]*[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[-%$€£¥)\s]*")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?\d*,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
+_WITH_UNIT = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*\s*((?:[^\W\d]|[°/]).{0,15})")
 _SAMPLE = 2000
+_MOST_GRADES, _MOST_UNITS = 10, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,22 +41,38 @@ class Column:
         """Whether most cells are numbers, so that a word among them is a mistake and not a category."""
         sample = self.cells[:: max(1, len(self.cells) // _SAMPLE)].tolist()
         present = [cell for cell in sample if cell.lower() not in _MISSING]
-        return 2 * sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in present) > len(present)
+        others = [cell for cell in present if not _NUMBER_LIKE.fullmatch(cell)]
+        units = {cell: match[1].lower() for cell in others if (match := _WITH_UNIT.fullmatch(cell))}
+        # A few values, as 36 months and 60 months, are categories, and so are many endings, as in 1st or 12C.
+        if len(units) > _MOST_GRADES and len(set(units.values())) <= _MOST_UNITS:
+            others = [cell for cell in others if cell not in units]
+        return 2 * len(others) < len(present)
 
     def has_decimal_commas(self) -> bool:
         """Whether a cell shows it beyond doubt, which 1,234 does not."""
         with_commas = self.cells[np.strings.find(self.cells, ",") >= 0]
         return any(_DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in with_commas)
 
-    def check_points(self) -> None:
-        """Where semicolons separate, 1.250 among whole numbers is as likely to mean 1250."""
+    def check_points(self, separator: str) -> None:
+        """Where semicolons separate, 1.250 among whole numbers is as likely to mean 1250.
+
+        Elsewhere decimals are the rule, and only whole numbers that stop just short of 1000 raise a doubt.
+        """
         has_point = np.strings.find(self.cells, ".") >= 0
-        if has_point.any() and not has_point.all() and all(map(_THOUSANDS.fullmatch, self.cells[has_point])):
-            row = int(has_point.argmax())
-            raise self.fault(
-                row,
-                f"holds {self.cells[row]!r}, where the point may mark decimals or thousands; save the numbers "
-                "without thousands separators, or the file with commas between its columns",
+        if (
+            not has_point.any()
+            or has_point.all()
+            or not all(map(_THOUSANDS.fullmatch, self.cells[has_point]))
+        ):
+            return
+        row = int(has_point.argmax())
+        doubt = f"holds {self.cells[row]!r}, where the point may mark decimals or thousands"
+        remedy = "save the numbers without thousands separators"
+        if separator == ";":
+            raise self.fault(row, f"{doubt}; {remedy}, or the file with commas between its columns")
+        if np.strings.str_len(np.strings.lstrip(self.cells[~has_point], "+-\u2212")).max() == 3:
+            _log.warning(
+                "Warning: %s. It is read as decimals; if that is wrong, %s.", self.fault(row, doubt), remedy
             )
 
     def numbers(self, decimal: str) -> np.ndarray:

@@ -59,6 +59,7 @@ def load_dataset(
         whole = load_path(files.existing(name, data_dir, "--dataset"), options)
     else:
         raise _unknown(name)
+    holdout.warn_of_repeats(name, whole.train.x, whole.test.x)
     for correction in whole.corrections:
         _log.warning("%s: %s.", name, correction)
     # A running text is divided before it is cut into examples, so it comes with its validation part.

@@ -1,10 +1,14 @@
 """Where a user's data lie, and which files of a folder count."""
 
+import filecmp
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _LEFT_BY_SYSTEMS = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
@@ -19,6 +23,13 @@ def existing(name: str | Path, data_dir: str | Path | None, flag: str) -> Path:
     path = located(name, data_dir)
     if not path.exists():
         raise UserError(f"the data set {path} does not exist; check the path given as {flag}")
+    other = Path(data_dir or ".").expanduser() / Path(name).expanduser()
+    if other.exists() and not path.samefile(other) and not filecmp.cmp(path, other, shallow=False):
+        _log.warning(
+            "Warning: %s %s is read from the working folder, but --data-dir holds another. For that one, use "
+            "%s %s.",
+            *(flag, name, flag, other.resolve()),
+        )
     return path
 
 

@@ -1,5 +1,6 @@
 """Which examples are held out for validation or testing. No seed changes them."""
 
+import logging
 import math
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from jaxrobust.experiments.data.examples import NEXT_TOKEN, Dataset, Examples
 from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 20  # Values moved at a time.
 _VALIDATION_SEED, _TEST_SEED = 0, 1
@@ -41,6 +44,20 @@ def no_test_part(name: str, fraction: float) -> UserError:
         f"{name}: --test-fraction {fraction} leaves nothing to test on, since every client keeps an example "
         "to train on; raise it, add data, or give the test examples apart"
     )
+
+
+def warn_of_repeats(name: str, train: np.ndarray, test: np.ndarray) -> None:
+    """Rows of a few categories recur by chance, but then as often among the training examples themselves."""
+    known, tested = (np.fromiter((hash(row.tobytes()) for row in x), np.int64, len(x)) for x in (train, test))
+    counts = np.unique(known, return_counts=True)[1]
+    share, chance = np.isin(tested, known).mean(), counts[counts > 1].sum() / len(known)
+    is_an_end = any(np.array_equal(end, tested) for end in (known[: len(test)], known[-len(test) :]))
+    if is_an_end or share - chance > 0.05 + 2 / len(test) ** 0.5:
+        _log.warning(
+            "Warning: %s: %.0f%% of the test examples repeat training examples, which flatters the test scores. "
+            "Keep the two apart.",
+            *(name, 100 * share),
+        )
 
 
 def overlap(x: np.ndarray) -> int:

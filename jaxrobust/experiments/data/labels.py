@@ -83,7 +83,7 @@ def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
         f"{np.setdiff1d(tested, known)[0]}; number both alike, or {_AS_STORED} if this is meant"
     )
     # Where classes are small, chance alone leaves many of them out of the training examples.
-    if _is_shifted(train, test) or (unseen > 0.4 and len(train) > 5 * len(known)):
+    if is_shifted(train, test) or (unseen > 0.4 and len(train) > 5 * len(known)):
         raise UserError(message)
     _log.warning("Warning: %s.", message)
 
@@ -111,7 +111,8 @@ def renumbering(values: np.ndarray) -> str:
     )
 
 
-def _is_shifted(train: np.ndarray, test: np.ndarray) -> bool:
+def is_shifted(train: np.ndarray, test: np.ndarray) -> bool:
+    """Whether test labels, some of which are unknown, are the training labels counted from another start."""
     known, tested = np.unique(train), np.unique(test)
     if len(tested) < 2:
         return False

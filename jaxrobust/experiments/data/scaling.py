@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 # Rounding to float32 is harmless while it stays below this share of a column's deviation.
 _HARMLESS_ROUNDING = 1e-5
 _FLOAT32 = np.finfo(np.float32)
+_FEWEST_IMAGES = 10  # Fewer may all be plain or dark by chance.
 _BLOCK = 1 << 20  # Values that are held as float64 at a time.
 
 
@@ -80,8 +81,10 @@ def standardise(
         with np.errstate(over="raise"):
             if scale is None:
                 fine = _restore_digits(*map(_columns, (*stored, train, test)))
-                _compare_units(name, _columns(train[_sample(train)]), _columns(test[_sample(test)]))
+                compare_units(name, _sample(train), _sample(test))
                 scale = _measured(train, is_bytes=stored[0].dtype == np.uint8)
+            elif min(len(train), len(test)) >= _FEWEST_IMAGES:
+                compare_units(name, _sample(train), _sample(test), tail=0.005)  # Ink covers few pixels.
             for x in (train, test):
                 x -= scale.mean
                 x /= scale.std
@@ -139,8 +142,14 @@ def _columns(x: np.ndarray) -> np.ndarray:
     return x if x.ndim == 2 else x.reshape(-1, 1)
 
 
-def _sample(x: np.ndarray) -> slice:
-    return slice(None, None, max(1, len(x) // 1000))
+def _sample(x: np.ndarray) -> np.ndarray:
+    """Some rows of a table, or some pixels as one column."""
+    if x.ndim == 2:
+        return x[:: max(1, len(x) // 1000)]
+    # At random, since a stride could meet only one channel or only the border.
+    return _columns(x)[
+        np.random.RandomState(0).randint(x.size, size=_BLOCK) if x.size > _BLOCK else slice(None)
+    ]
 
 
 def _measured(x: np.ndarray, *, is_bytes: bool) -> Scale:
@@ -150,6 +159,12 @@ def _measured(x: np.ndarray, *, is_bytes: bool) -> Scale:
     return Scale(x.mean(axis, dtype=np.float64), np.where(std > 0, std, 1), white, black)
 
 
+def coarse_columns(train: np.ndarray) -> np.ndarray:
+    """Those of a float32 table whose deviation is so small beside their values that rounding may matter."""
+    rounding = np.maximum(np.abs(train[0], dtype=np.float64) * _FLOAT32.epsneg, _FLOAT32.smallest_subnormal)
+    return np.flatnonzero(rounding > _HARMLESS_ROUNDING * _column_deviations(train))
+
+
 def _restore_digits(
     exact_train: np.ndarray, exact_test: np.ndarray, train: np.ndarray, test: np.ndarray
 ) -> list[FineColumn]:
@@ -157,8 +172,7 @@ def _restore_digits(
     if np.can_cast(exact_train.dtype, np.float32) and np.can_cast(exact_test.dtype, np.float32):
         return []
     fine = []
-    rounding = np.maximum(np.abs(train[0], dtype=np.float64) * _FLOAT32.epsneg, _FLOAT32.smallest_subnormal)
-    for column in np.flatnonzero(rounding > _HARMLESS_ROUNDING * _column_deviations(train)):
+    for column in coarse_columns(train):
         origin = exact_train[:1, column]
         shifted = [_difference(x[:, column], origin) for x in (exact_train, exact_test)]
         rounded = [_difference(x[:, column], train[:1, column]) for x in (train, test)]
@@ -185,12 +199,12 @@ def _difference(x: np.ndarray, origin: np.ndarray) -> np.ndarray:
     return np.asarray((high - origin_high) + (low - origin_low))
 
 
-def _compare_units(name: str, train: np.ndarray, test: np.ndarray) -> None:
+def compare_units(name: str, train: np.ndarray, test: np.ndarray, key: str = "x", tail: float = 0.05) -> None:
     """A shift between the two can be the experiment itself, so only a change of all units is refused."""
     if min(len(train), len(test)) < 20:
         return
     (low, high), (test_low, test_high) = (
-        np.quantile(x.astype(float), [0.05, 0.95], 0) for x in (train, test)
+        np.quantile(x.astype(float), [tail, 1 - tail], 0) for x in (train, test)
     )
     span, test_span = high - low, test_high - test_low
     narrow, wide = np.minimum(span, test_span), np.maximum(span, test_span)
@@ -203,7 +217,7 @@ def _compare_units(name: str, train: np.ndarray, test: np.ndarray) -> None:
         return
     where = f" in column {odd[0]}" + (f" and {len(odd) - 1} more" if len(odd) > 1 else "")
     message = (
-        f"{name}: x_train and x_test differ in range{where if train.shape[1] > 1 else ''}: most values lie "
+        f"{name}: {key}_train and {key}_test differ in range{where if train.shape[1] > 1 else ''}: most values lie "
         f"from {low[odd[0]]:.4g} to {high[odd[0]]:.4g} in the one and from {test_low[odd[0]]:.4g} to "
         f"{test_high[odd[0]]:.4g} in the other; store both in the same units and the same order of columns"
     )

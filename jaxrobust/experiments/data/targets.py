@@ -17,6 +17,7 @@ from jaxrobust.experiments.data.examples import (
     Examples,
     none_of,
 )
+from jaxrobust.experiments.data.scaling import compare_units
 from jaxrobust.experiments.data.tokens import MAX_TOKEN_COUNT, Ids, Text
 from jaxrobust.experiments.errors import UserError
 
@@ -85,22 +86,36 @@ def classes(name: str, train: np.ndarray, test: np.ndarray) -> Targets:
         )
     is_whole = values.dtype.kind == "f" and np.all((values == np.floor(values)) & (np.abs(values) < 2**53))
     names = tuple((values.astype(np.int64) if is_whole else values).tolist())
+    check_labels(name, train, test)
     train, test = np.split(numbers.astype(np.int32), [len(train)])
-    if len(unseen := test[~np.isin(test, train)]):
-        message = (
-            f"{name}: {len(unseen) / len(test):.1%} of the test examples have a label that no training example "
-            f"has, such as {names[unseen[0]]!r}; write the labels alike in both"
-        )
-        # Where classes are small, chance alone leaves many of them out of the training examples.
-        if len(unseen) > 0.4 * len(test) and len(test) > 4 and len(train) > 5 * len(np.unique(train)):
-            raise UserError(message)
-        _log.warning("Warning: %s.", message)
     renumbering = (
         f"the labels {names[0]!r} to {names[-1]!r} become the classes 0 to {len(names) - 1}, which a "
         "backdoor's target refers to"
     )
     corrections = () if names == tuple(range(len(names))) else (renumbering,)
     return Targets(train, test, len(names), encoding=Encoding(names=names), corrections=corrections)
+
+
+def check_labels(name: str, train: np.ndarray, test: np.ndarray) -> None:
+    """A class that only the test examples have can be meant, but labels of their own cannot."""
+    known = np.unique(train)
+    if not (strangers := set(np.unique(test).tolist()) - set(known.tolist())):
+        return
+    unseen, is_numbers = np.mean([label in strangers for label in test.tolist()]), train.dtype.kind in "if"
+    example = f"{min(strangers):.15g}" if is_numbers else repr(min(strangers))
+    message = (
+        f"{name}: {unseen:.1%} of the test examples have a label that no training example has, such as "
+        f"{example}; write the labels alike in both"
+    )
+    if is_numbers and labels.is_shifted(train, test):
+        raise UserError(
+            f"{message}, since they run from {known[0]:g} to {known[-1]:g} in training and from {test.min():g} "
+            f"to {test.max():g} in the test"
+        )
+    # Where classes are small, chance alone leaves many of them out of the training examples.
+    if unseen > 0.4 and len(test) > 4 and len(train) > 5 * len(known):
+        raise UserError(message)
+    _log.warning("Warning: %s.", message)
 
 
 def quantities(name: str, train: np.ndarray, test: np.ndarray) -> Targets:
@@ -115,6 +130,10 @@ def quantities(name: str, train: np.ndarray, test: np.ndarray) -> Targets:
             "store both alike"
         )
     with np.errstate(over="ignore", invalid="ignore"):
+        for output, both in enumerate(zip(train.T, test.T, strict=True)):
+            # Without the zeros, since the quantiles of a target that is mostly 0 jump with the sample.
+            one, other = (y[y != 0, None] for y in both)
+            compare_units(name + f", target {output}" * (outputs > 1), one, other, "y")
         mean, std = train.mean(0), np.where(np.ptp(train, 0) > 0, train.std(0), 1)
         train, test = (((y - mean) / std).astype(np.float32) for y in (train, test))
     if not all(np.isfinite(values).all() for values in (std, train, test)):

@@ -97,7 +97,23 @@ def read_columns(header: Header) -> list[Column]:
     if not lines:
         raise UserError(f"{path} has no rows below its header in line {header.line}; check the file")
     numbers = np.concatenate(lines)
-    return [Column(name, np.concatenate(pieces.pop(0)), numbers, f"{path}, line") for name in header.names]
+    read = [Column(name, np.concatenate(pieces.pop(0)), numbers, f"{path}, line") for name in header.names]
+    _check_one_header(header, read)
+    return read
+
+
+def _check_one_header(header: Header, columns: list[Column]) -> None:
+    """A row that equals the header is data only if each of its words is a value in other rows too."""
+    first, *rest = columns  # The second of two joined files brings its byte-order mark along.
+    unmarked = np.strings.strip(np.strings.replace(first.cells, "\ufeff", ""), '"')
+    matches = [unmarked == first.name, *(one.cells == one.name for one in rest)]
+    repeats = np.all(matches, 0)
+    words = (match for match, name in zip(matches, header.names, strict=True) if _words([name]))
+    if repeats.any() and any(match.sum() == repeats.sum() for match in words):
+        raise UserError(
+            f"{header.path}, line {first.lines[repeats.argmax()]}: the row repeats the header, as where files "
+            "were joined; delete it"
+        )
 
 
 def _rows(

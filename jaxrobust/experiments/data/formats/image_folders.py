@@ -1,9 +1,11 @@
 """Images in a folder for each class, unpacked or as a zip archive. Tiny-ImageNet is one such."""
 
 import io
+import logging
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,8 @@ from jaxrobust.experiments.data.formats import readers
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.data.scaling import pixel_scale, standardise
 from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 SUFFIXES = (
     ".jpg",
@@ -35,6 +39,7 @@ SUFFIXES = (
 _NOTES = (".txt", ".csv", ".json", ".md", ".xml")
 _PARTS = {"train": ("train", "training"), "test": ("test", "testing"), "val": ("val", "valid", "validation")}
 _ANNOTATIONS = "val_annotations.txt"
+_DARK = 16  # What 12 bits reach, on the scale that has 16 bits end at 255.
 
 _Name = tuple[str, ...]
 _Labelled = dict[_Name, str]
@@ -81,8 +86,10 @@ def _load(tree: _Tree, options: Options) -> Dataset:
     if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", label) for label in np.unique(labels)):
         labels = labels.astype(int)  # So that the folder 10 comes after 9.
     y = targets.classes(name, labels[: len(train)], labels[len(train) :])
-    pixels = _pixels(tree, [*train, *test, *validation], options.image_size)
-    done = standardise(name, pixels[: len(train)], pixels[len(train) :], pixel_scale(pixels[: len(train)]))
+    pixels, has_bytes = _pixels(tree, [*train, *test, *validation], options.image_size)
+    scale = pixel_scale(pixels[: len(train)])
+    scale = scale._replace(white=255, black=0) if has_bytes else scale
+    done = standardise(name, pixels[: len(train)], pixels[len(train) :], scale, in_place=True)
     encoder = pictures.Pictures(pixels.shape[1:], done.scaler, options.image_size)
     x = targets.Inputs(done.train, done.test[: len(test)], encoder, done.brightest, done.darkest, corrections)
     whole = targets.joined(x, y._replace(test=y.test[: len(test)]))
@@ -115,6 +122,7 @@ def _parts(tree: _Tree) -> dict[str, _Labelled]:
         raise UserError(
             f"{tree.path} has no two folders of images; give each class its own, as in train/cat/1.png or cat/1.png"
         )
+    _check_classes(tree, parts["train"], depth + bool(tops & set(_PARTS["train"])))
     for part in ("test", "val"):
         named = set(parts[part].values())
         if len(named) == 1 and not named & classes:
@@ -125,6 +133,24 @@ def _parts(tree: _Tree) -> dict[str, _Labelled]:
                 "name the classes alike in both"
             )
     return parts
+
+
+def _check_classes(tree: _Tree, images: _Labelled, depth: int) -> None:
+    """Folders that share their subfolders may be parts or clients, and the subfolders the real classes."""
+    pairs = {(label, name[-2]) for name, label in images.items() if len(name) > depth + 2}
+    shared = sorted(inner for inner, count in Counter(inner for _, inner in pairs).items() if count > 1)
+    if len(shared) < 2:
+        return
+    outer = sorted({label for label, inner in pairs if inner in shared})
+    message = (
+        f"{tree.path}: the folders {outer[0]} and {outer[1]} are taken for classes, but share subfolders such as "
+        f"{shared[0]} and {shared[1]}"
+    )
+    layout = "lay the images out as train/CLASS/1.png and test/CLASS/1.png"
+    for names in (" ".join(outer).lower(), " ".join(shared).lower()):
+        if "train" in names and re.search("test|val", names):
+            raise UserError(f"{message}; {layout}")
+    _log.warning("Warning: %s. If those are the classes, %s.", message, layout)
 
 
 def _annotated(tree: _Tree, images: _Labelled, depth: int) -> _Labelled:
@@ -153,25 +179,35 @@ def _left_out(tree: _Tree, used: set[_Name], *, is_tested: bool) -> tuple[str, .
     )
 
 
-def _pixels(tree: _Tree, names: Sequence[_Name], side: int | None) -> np.ndarray:
-    """NHWC bytes, with one channel if every image is grey."""
+def _pixels(tree: _Tree, names: Sequence[_Name], side: int | None) -> tuple[np.ndarray, bool]:
+    """NHWC, with one channel if every image is grey, and whether any image came as bytes."""
     if side is not None:
         limits.check_size(str(tree.path), len(names), side * side, "lower --image-size")
-    x = None
+    x: np.ndarray | None = None
+    has_bytes, peaks = False, {}
     for index, name in enumerate(names):
         shown = tree.shown(name)
         with readers.reading(shown, "an image"):
             content = tree.read(name)
-        image = np.atleast_3d(np.asarray(pictures.decoded(io.BytesIO(content), shown, side)))
+        image, had_16_bits = pictures.decoded(io.BytesIO(content), shown, side)
+        has_bytes |= image.dtype == np.uint8
+        if had_16_bits:
+            peaks[shown] = image.max()
         if x is not None and image.shape[:2] != x.shape[1:3]:
             raise UserError(
                 f"{shown} is {image.shape[1]}x{image.shape[0]}, but {tree.shown(names[0])} is "
                 f"{x.shape[2]}x{x.shape[1]}; bring all to one size with --image-size, such as --image-size 64"
             )
-        if x is None or image.shape[2] > x.shape[3]:
+        if x is None or image.shape[2] > x.shape[3] or image.itemsize > x.itemsize:
             limits.check_size(str(tree.path), len(names), image.size, "shrink them with --image-size")
-            earlier, x = x, np.empty((len(names), *image.shape), np.uint8)
+            both = image if x is None else image + x[0]  # Has the more channels and the wider type.
+            earlier, x = x, np.empty((len(names), *both.shape), both.dtype)
             x[:index] = 0 if earlier is None else earlier[:index]
         x[index] = image
     assert x is not None
-    return x
+    if has_bytes and peaks and max(peaks.values()) < _DARK:
+        raise UserError(
+            f"{next(iter(peaks))} and any other 16-bit images use at most 12 of their bits, so in colour or beside "
+            "8-bit images they would be almost black; save all images with 8 bits, or all as 16-bit grey"
+        )
+    return x, has_bytes

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxrobust.experiments.data import arrays, files, holdout, labels, targets, tokens
 from jaxrobust.experiments.data.examples import CLASSIFICATION, NEXT_TOKEN, REGRESSION, Dataset
-from jaxrobust.experiments.data.formats import readers
+from jaxrobust.experiments.data.formats import folders, readers
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.data.scaling import Scale, pixel_scale
 from jaxrobust.experiments.data.tokens import Text
@@ -43,33 +44,38 @@ def json_files(folder: Path) -> list[Path]:
 
 def load(path: Path, options: Options) -> Dataset:
     """A folder with train/ and test/, or one folder or file that is divided here."""
-    train_folder = files.subfolder(path, "train") if path.is_dir() else None
-    test_path = train_folder and files.subfolder(path, "test")
-    train = _read(train_folder or path)
-    allowed = [] if test_path else ["test_data", "test_fraction"]
+    training, testing, notes = folders.parts(path, options, json_files)
+    train = _read(training)
+    has_folder = testing is not None and options.test_data is None
+    allowed = [] if has_folder else ["test_data", "test_fraction"]
     allowed += ["tokens", "sequence_length", "vocabulary_size"] if train.kind == _SENTENCES else []
-    what = f"LEAF's {train.kind}" + " with a test folder" * bool(test_path)
+    what = f"LEAF's {train.kind}" + " with a test folder" * has_folder
     options.allow(what, _TASKS.get(train.kind, (CLASSIFICATION, REGRESSION)), *allowed)
-    if options.test_data is not None:
-        test_path = files.existing(options.test_data, options.data_dir, "--test-data")
     name = str(path)
-    train, test = (train, _read(test_path)) if test_path else _divided(name, train, options.test_fraction)
+    train, test = (train, _read(testing)) if testing else _divided(name, train, options.test_fraction)
     if _form(train) != _form(test):
         raise UserError(f"{name} trains on {_form(train)} but tests on {_form(test)}; store both alike")
+    whole = targets.joined(*_encoded(name, train, test, options), train.owners)
+    return replace(whole, corrections=notes + whole.corrections)
+
+
+def _encoded(
+    name: str, train: _Part, test: _Part, options: Options
+) -> tuple[targets.Inputs, targets.Targets]:
     if train.kind == _CHARACTERS:
-        return targets.joined(*_characters(train, test), train.owners)
+        return _characters(train, test)
     if train.kind == _SENTENCES:
         x = _sentences(train.x, test.x, options)
     else:
         x = _images(name, train.x, test.x) if train.kind == _IMAGES else arrays.scaled(name, train.x, test.x)
-    return targets.joined(x, _targets(name, x.train, train, test, options.task), train.owners)
+    return x, _targets(name, x.train, train, test, options.task)
 
 
-def _read(path: Path) -> _Part:
+def _read(part: folders.Part) -> _Part:
     users: list[str] = []
     answers: list[np.ndarray] = []
     first, x = None, np.empty(0)
-    for source in json_files(path) if path.is_dir() else [path]:
+    for source in part.sources:
         for user, share in _read_file(source).items():
             if first is None:
                 first, x = share, share.x[:0].copy()
@@ -84,7 +90,7 @@ def _read(path: Path) -> _Part:
             users.append(user)
             answers.append(share.y)
     if first is None:
-        raise UserError(f"{path} holds no example in LEAF's .json files; check the path")
+        raise UserError(f"{part.path} holds no example in LEAF's .json files; check the path")
     owners = np.repeat(holdout.numbered(np.array(users)), [len(y) for y in answers])
     return _Part(first.kind, x, np.concatenate(answers), owners)
 
@@ -205,5 +211,6 @@ def _targets(name: str, x: np.ndarray, train: _Part, test: _Part, task: str | No
     y = np.concatenate([train.y, test.y])
     is_numbered = y.dtype.kind == "f" and np.all((y >= 0) & (y < labels.MAX_CLASSES) & (y == np.floor(y)))
     if train.kind == _IMAGES and is_numbered and task != REGRESSION:
+        targets.check_labels(name, train.y, test.y)
         return targets.Targets(train.y.astype(np.int32), test.y.astype(np.int32), int(y.max()) + 1)
     return targets.of_column(name, x.reshape(len(x), -1), train.y, test.y, task)

@@ -2,17 +2,20 @@
 
 import io
 import itertools
+import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrobust.experiments.data import arrays, files, holdout, limits, targets
+from jaxrobust.experiments.data import arrays, files, holdout, limits, scaling, targets
 from jaxrobust.experiments.data.examples import CLASSIFICATION, REGRESSION, Dataset
 from jaxrobust.experiments.data.formats.readers import open_text
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 _EXAMPLE = re.compile(r"^\s*[-+.\d][-+.,\deE]*[ \t]+(qid:\d+\s+)?\d+:[-+.,\deE]+([ \t]+\d+:|\s*$|\s*#)", re.M)
 _BLOCK_CHARACTERS = 1 << 18
@@ -41,11 +44,17 @@ def load(path: Path, options: Options) -> Dataset:
     y = np.concatenate([block.y for block in blocks + tested])
     limits.check_size(name, len(y), width, _FEWER)
     if tested:
+        _compare_indices(name, blocks, tested)
         train = np.arange(len(y)) < sum(len(block.y) for block in blocks)
         test = ~train
     else:
         train, test = holdout.train_and_test(name, len(y), options.test_fraction)
-    x_train, x_test = (_dense(blocks + tested, part, first, width) for part in (train, test))
+    x_train, x_test = (_dense(blocks + tested, part, first, width, np.float32) for part in (train, test))
+    if _loses_digits(blocks + tested, scaling.coarse_columns(x_train) + first):
+        del x_train, x_test
+        remedy = f"a column needs float64 until it is standardised, so subtract its offset, or {_FEWER}"
+        limits.check_size(name, len(y), width, remedy, value_bytes=8 + 4)
+        x_train, x_test = (_dense(blocks + tested, part, first, width, np.float64) for part in (train, test))
     x = arrays.scaled(name, x_train, x_test, in_place=True)
     return targets.joined(x, targets.of_column(name, x.train, y[train], y[test], options.task))
 
@@ -75,7 +84,7 @@ def _parsed(lines: list[str], num_features: int | None) -> _Block:
         f"an index is above the limit of {limits.MAX_FEATURES:,}; number the features from 1 without gaps"
     )
     try:
-        x, y = load_svmlight_file(io.BytesIO("".join(lines).encode()), dtype=np.float32, zero_based=True)
+        x, y = load_svmlight_file(io.BytesIO("".join(lines).encode()), dtype=np.float64, zero_based=True)
     except OverflowError:
         raise ValueError(too_high) from None
     except ValueError as error:
@@ -89,7 +98,7 @@ def _parsed(lines: list[str], num_features: int | None) -> _Block:
         raise ValueError(
             f"the index {highest} is beyond --num-features {num_features}; raise that or drop it"
         )
-    if not (np.isfinite(x.data).all() and np.isfinite(y).all()):
+    if not ((np.abs(x.data) <= np.finfo(np.float32).max).all() and np.isfinite(y).all()):
         raise ValueError("a value is NaN or beyond float32; fill it in or delete the line")
     return _Block(x, y)
 
@@ -124,8 +133,32 @@ def _columns(name: str, blocks: list[_Block], num_features: int | None) -> tuple
     return first, num_features or width
 
 
-def _dense(blocks: list[_Block], wanted: np.ndarray, first: int, width: int) -> np.ndarray:
-    x, filled = np.zeros((wanted.sum(), width), np.float32), 0
+def _compare_indices(name: str, blocks: list[_Block], tested: list[_Block]) -> None:
+    """A file may lack the index 0 by chance, but hardly if the other one uses it often."""
+    for zero, one, which in ((blocks, tested, "training"), (tested, blocks, "test")):
+        uses, other_uses = (sum(int((block.x.indices == 0).sum()) for block in part) for part in (zero, one))
+        rows, other_rows = (sum(len(block.y) for block in part) for part in (zero, one))
+        if other_uses or uses / rows * other_rows <= 4:
+            continue
+        highest, other_highest = (max(block.x.shape[1] for block in part) - 1 for part in (zero, one))
+        message = (
+            f"{name}: the {which} file has the indices 0 to {highest}, but the other has no 0 and goes up to "
+            f"{other_highest}; number the features of both from 0 or both from 1"
+        )
+        if other_highest == highest + 1:
+            raise UserError(message)
+        _log.warning("Warning: %s, unless they are already.", message)
+
+
+def _loses_digits(blocks: list[_Block], indices: np.ndarray) -> bool:
+    """Whether float32 changes a value under one of these indices."""
+    values = (block.x.data[np.isin(block.x.indices, indices)] for block in blocks)
+    return any((some != some.astype(np.float32)).any() for some in values)
+
+
+def _dense(blocks: list[_Block], wanted: np.ndarray, first: int, width: int, dtype: type) -> np.ndarray:
+    x: np.ndarray = np.zeros((wanted.sum(), width), dtype)
+    filled = 0
     starts = itertools.accumulate((len(block.y) for block in blocks), initial=0)
     for start, block in zip(starts, blocks, strict=False):
         entries = block.x[wanted[start : start + len(block.y)]].tocoo()

@@ -1,5 +1,6 @@
 """An .npz file of examples under Keras's names, or an .npy file of token ids."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,14 @@ from jaxrobust.experiments.errors import UserError
 def load_npz(path: Path, options: Options) -> Dataset:
     options.allow("an .npz file", TASKS)
     keys = arrays.Stored._fields
-    stored = arrays.Stored(**readers.read_npz(path, required=keys[:4], optional=keys[4:]))
-    return arrays.interpreted(str(path), stored, options.task)
+    stored, others = readers.read_npz(path, required=keys[:4], optional=keys[4:])
+    whole = arrays.interpreted(str(path), arrays.Stored(**stored), options.task)
+    note = (
+        f"{', '.join(others)} {'are' if others[1:] else 'is'} left out, since only {', '.join(keys)} are read"
+    )
+    if any("val" in key.lower() for key in others):
+        note += "; the validation part is --validation-fraction of x_train"
+    return replace(whole, corrections=(note, *whole.corrections)) if others else whole
 
 
 def load_npy(path: Path, options: Options) -> Dataset:

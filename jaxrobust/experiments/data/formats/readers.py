@@ -48,8 +48,10 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         raise UserError(f"cannot read {path}: {error}; check the path, or use an intact copy") from None
 
 
-def read_npz(path: Path, *, required: Sequence[str], optional: Sequence[str]) -> dict[str, np.ndarray]:
-    """The named arrays of an .npz file. An array of Python objects is refused, never unpickled."""
+def read_npz(
+    path: Path, *, required: Sequence[str], optional: Sequence[str]
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The named arrays of an .npz file, and the names of the others. Python objects are never unpickled."""
     with reading(path, "an .npz file of plain arrays"), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         arrays, pickled = {}, []
@@ -73,4 +75,4 @@ def read_npz(path: Path, *, required: Sequence[str], optional: Sequence[str]) ->
             f"{path} lacks {', '.join(missing)} (it holds {', '.join(members) or 'nothing'}); "
             f"save it with numpy.savez and the keys {', '.join(required)}"
         )
-    return arrays
+    return arrays, [key for key in members if key not in arrays]

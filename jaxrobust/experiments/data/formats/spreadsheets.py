@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 _OPTIONS = ("target", "client_column", "drop_columns", "categorical_columns", "test_data", "test_fraction")
 _ROW_NUMBERS = re.compile(r"(Unnamed: 0)?")  # What pandas and R call their index, and pandas reads it as.
 _FEW_CATEGORIES = 20
+_PLACEHOLDERS = {"none", "nil", "missing", "-", "--", "\u2013", "\u2014", "."}
 
 
 class _Roles(NamedTuple):
@@ -118,8 +119,8 @@ def _values(
     decimal = cells.decimal_mark(numeric.values())
     if decimal == "." and not any((np.strings.find(one.cells, ".") >= 0).any() for one in numeric.values()):
         decimal = usual_mark
-    for column in numeric.values() if decimal == "." and header.separator == ";" else ():
-        column.check_points()
+    for column in numeric.values() if decimal == "." else ():
+        column.check_points(header.separator)
     values = {
         place: column.numbers(decimal) if place in numeric else column.categories()
         for place, column in columns.items()
@@ -185,6 +186,16 @@ def _warn_of_near_twins(name: str, values: np.ndarray) -> None:
             return
 
 
+def _warn_of_placeholders(name: str, values: np.ndarray) -> None:
+    """Only a warning, since None can be a real class, and - is one beside +."""
+    labels = np.unique(values).tolist()
+    if odd := [one for one in labels if one.lower() in _PLACEHOLDERS and not (one == "-" and "+" in labels)]:
+        _log.warning(
+            "Warning: the target %r has the class %s. If that marks a missing label, delete those rows.",
+            *(name, " and the class ".join(map(repr, odd))),
+        )
+
+
 def _inputs(header: Header, roles: _Roles, rows: _Rows, decimal: str) -> targets.Inputs:
     name, parts = str(header.path), (rows.train, rows.test)
     categories = {place: tuple(cells.in_order(rows.values[place])) for place in roles.categorical}
@@ -220,6 +231,7 @@ def _targets(header: Header, roles: _Roles, rows: _Rows, x: np.ndarray, task: st
         y = np.stack([rows.values[place] for place in roles.targets], 1)
     if y.dtype.kind != "f":
         _warn_of_near_twins(column, y)
+        _warn_of_placeholders(column, y)
         if (count := len(np.unique(y))) > max(_FEW_CATEGORIES, len(y) / 2) and task is None:
             raise UserError(
                 f"{name}: it has {count} different words in {len(y)} rows, like an id; check --target, or add "

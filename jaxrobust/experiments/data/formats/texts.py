@@ -1,7 +1,6 @@
 """Running text, and streams of token ids, cut into windows whose targets are the next tokens."""
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxrobust.experiments.data import files, holdout, limits, targets, tokens
 from jaxrobust.experiments.data.examples import IGNORED, NEXT_TOKEN, Dataset, Examples
+from jaxrobust.experiments.data.formats import folders
 from jaxrobust.experiments.data.formats.readers import open_text
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.data.tokens import Ids, Text
@@ -23,7 +23,7 @@ _BLOCK_CHARACTERS = 1 << 20
 
 def load(path: Path, options: Options) -> Dataset:
     """A file, or a folder in which each .txt file is a client's."""
-    train, test = _parts(path, options)
+    train, test, notes = folders.parts(path, options, _text_files)
     given = STREAM_OPTIONS if test is None or options.test_data else ("sequence_length",)
     what = "a text" if given == STREAM_OPTIONS else "a text with a test folder"
     options.allow(what, [NEXT_TOKEN], "tokens", "vocabulary_size", *given)
@@ -42,7 +42,7 @@ def load(path: Path, options: Options) -> Dataset:
     streams, tested = ([final[stream] for stream in part] for part in (streams, tested))
     dataset = from_streams(str(path), streams, tested, text, options, has_clients=path.is_dir())
     left_out = f"files of fewer than two tokens are left out: {', '.join(file.name for file in short[:5])}"
-    return replace(dataset, corrections=(left_out + ", ..." * (len(short) > 5),) if short else ())
+    return replace(dataset, corrections=(*notes, left_out + ", ..." * (len(short) > 5)) if short else notes)
 
 
 def from_streams(
@@ -92,18 +92,10 @@ def _windows(name: str, streams: Sequence[np.ndarray], length: int) -> Examples:
     return Examples(x.reshape(-1, length), y.reshape(-1, length))
 
 
-def _parts(path: Path, options: Options) -> tuple[Path, Path | None]:
-    if options.test_data is not None:
-        return path, files.existing(options.test_data, options.data_dir, "--test-data")
-    if path.is_dir() and (train := files.subfolder(path, "train")):
-        return train, files.subfolder(path, "test", "val", "valid", "validation")
-    return path, None
-
-
-def _read(path: Path, unit: str, met: defaultdict[str, int]) -> tuple[list[np.ndarray], list[Path]]:
+def _read(part: folders.Part, unit: str, met: defaultdict[str, int]) -> tuple[list[np.ndarray], list[Path]]:
     """The numbered tokens of each file, and the files that are too short."""
     streams, short = [], []
-    for source in _text_files(path) if path.is_dir() else [path]:
+    for source in part.sources:
         blocks = [np.empty(0, np.int32)]
         with open_text(source) as file:
             while lines := file.readlines(_BLOCK_CHARACTERS):
@@ -113,18 +105,9 @@ def _read(path: Path, unit: str, met: defaultdict[str, int]) -> tuple[list[np.nd
         else:
             short.append(source)
     if not streams:
-        raise UserError(f"{path} holds no text of two or more {unit}; check the path")
+        raise UserError(f"{part.path} holds no text of two or more {unit}; check the path")
     return streams, short
 
 
 def _text_files(folder: Path) -> list[Path]:
-    found = [Path(file.path) for file in files.files_under(folder) if file.name.lower().endswith(".txt")]
-    train, test = (
-        next((file for file in found if re.search(rf"(^|[._-]){part}$", file.stem.lower())), None)
-        for part in ("train", "test")
-    )
-    if train and test:
-        raise UserError(
-            f"each file of {folder} would be a client, {test.name} too; use --dataset {train} --test-data {test}"
-        )
-    return found
+    return [Path(file.path) for file in files.files_under(folder) if file.name.lower().endswith(".txt")]
