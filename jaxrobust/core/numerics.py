@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+HUGE = 1e18  # A mask's stand-in for infinity, such as finfo.min. Its square would overflow a norm.
+
 
 def matmul(left: Array, right: Array) -> Array:
     """A product in full precision, also on TF32 and TPU matrix units."""

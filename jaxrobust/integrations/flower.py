@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.components.checks import check_real
+from jaxrobust.core.components.keywords import check_key
 from jaxrobust.integrations.named_arrays import STATISTICS, Model, ModelRule, conformed, only, stays_finite
 from jaxrobust.integrations.trusted_rows import trusted_row
 
@@ -63,6 +64,8 @@ class RobustStrategy(FedAvg):
         **options: Any,
     ) -> None:
         check_real("RobustStrategy", "wait_seconds", wait_seconds, least=0)
+        if key is not None:
+            check_key("RobustStrategy", key)
         warn = functools.partial(log, WARNING, "%s")
         self._rule = ModelRule("RobustStrategy", rule, server_lr, statistics, warn)
         if trusted_node is not None and not isinstance(trusted_node, int | np.integer):
@@ -129,7 +132,10 @@ class RobustStrategy(FedAvg):
             self._in_rows(list(contents), models),
             server_model=self._server_model(next(iter(models.values()))),
             key=None if self._key is None else jax.random.fold_in(self._key, server_round),
+            **self._rule.if_needed(round_index=np.int32(server_round - 1)),
         )
+        if model is None:
+            return _skipped(server_round, "the rule skipped it")
         if not stays_finite(self._model, model):
             return _skipped(server_round, "too many replies are malformed or not finite for this rule")
         metrics = self.train_metrics_aggr_fn([contents[node] for node in models], self.weighted_by_key)
@@ -222,6 +228,8 @@ class RobustStrategy(FedAvg):
 
     def _server_model(self, names: Collection[str]) -> Model | None:
         if self._server_train is None:
+            if "server_update" in self._rule.rule.needs:
+                raise ValueError("this rule needs server_update; pass server_train= to RobustStrategy")
             return None
         record = self._server_train(_record(self._model))
         try:

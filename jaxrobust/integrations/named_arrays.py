@@ -14,11 +14,11 @@ import numpy as np
 from jaxrobust.core.components.checks import check_real
 from jaxrobust.core.components.results import NOT_ONE_UPDATE
 from jaxrobust.core.components.stages import as_rule
+from jaxrobust.core.numerics import HUGE
 
 Model = dict[str, np.ndarray]
 
 STATISTICS = ("running_mean", "running_var", "batch_stats")
-_HUGE = 1e18  # A mask's stand-in for infinity, such as finfo.min. Its square would overflow a norm.
 _MOST_CLIENTS = 4096  # A rule that refuses every count up to this one has some other complaint.
 
 
@@ -33,6 +33,8 @@ class ModelRule:
         statistics: str | Sequence[str],
         warn: Callable[[str], None],
     ) -> None:
+        if server_lr is None or statistics is None:
+            raise TypeError(f"{owner} needs a value for server_lr and statistics, not None; pass 1.0 or ()")
         check_real(owner, "server_lr", server_lr, above=0, below=np.inf)
         self.rule, self._server_lr, self._warn = as_rule(rule), server_lr, warn
         self._statistics = (statistics,) if isinstance(statistics, str) else tuple(statistics)
@@ -42,6 +44,9 @@ class ModelRule:
         self._state: Any = None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._said: set[str] = set()
+
+    def if_needed(self, **keywords: Any) -> dict[str, Any]:
+        return {name: value for name, value in keywords.items() if name in self.rule.needs}
 
     def enrol(self, clients: Iterable[Hashable]) -> list[int]:
         """Each client's row in the rule's state."""
@@ -54,8 +59,27 @@ class ModelRule:
         *,
         server_model: Model | None = None,
         **context: Any,
-    ) -> Model:
-        """The next model. All of `trained` hold the same names; None is a bad client, and a row of NaN."""
+    ) -> Model | None:
+        """The next model, or None if the rule skips the round.
+
+        All of `trained` hold the same names; None is a bad client, and a row of NaN.
+        """
+        pairs = {client: arrays and _as_reals(arrays) for client, arrays in trained.items()}
+        new = self._step(_as_reals(model), pairs, server_model and _as_reals(server_model), context)
+        return new and {
+            name: np.ascontiguousarray(value).view(model[name].dtype)[..., 0]
+            if _is_complex(model[name])
+            else value
+            for name, value in new.items()
+        }
+
+    def _step(
+        self,
+        model: Model,
+        trained: Mapping[Hashable, Model | None],
+        server_model: Model | None,
+        context: dict[str, Any],
+    ) -> Model | None:
         sound = [arrays for arrays in trained.values() if arrays is not None]
         self._check_statistics(model)
         params = self._parameters({name: value for name, value in model.items() if name in sound[0]})
@@ -71,7 +95,9 @@ class ModelRule:
         deltas = jax.tree.map(
             lambda *rows: np.stack(rows), *(_delta(one, params) for one in trained.values())
         )
-        update, state, _ = self.rule.step(deltas, self._state_for(params), client_ids=ids, **context)
+        update, state, info = self.rule.step(deltas, self._state_for(params), client_ids=ids, **context)
+        if info.get("skipped", False):
+            return None
         if any(update[name].shape != value.shape for name, value in params.items()):
             raise TypeError(NOT_ONE_UPDATE)
         for name, old in params.items():
@@ -90,8 +116,9 @@ class ModelRule:
         self, model: Model, present: int, *, key: jax.Array | None, has_server_model: bool
     ) -> int | None:
         """The least count from `present` on that the rule takes; None if more clients would not help."""
-        params = _stack_like(self._parameters(model))
+        params = _stack_like(self._parameters(_as_reals(model)))
         context = {"key": key, "params": params, "server_update": params if has_server_model else None}
+        context |= self.if_needed(round_index=np.int32(0))
 
         def takes(count: int) -> bool:
             try:
@@ -166,6 +193,8 @@ def conformed(model: Model, arrays: Model) -> Model:
             raise ValueError(f"{name!r} holds {array.dtype}, not {expected.dtype}")
         with np.errstate(over="ignore"):
             result[name] = array.astype(expected.dtype, copy=False)
+        if expected.dtype.kind in "iu" and not np.array_equal(result[name], array):
+            raise ValueError(f"{name!r} holds a number that does not fit {expected.dtype}")
     if not result:
         raise ValueError("it holds no array")
     return result
@@ -186,7 +215,9 @@ def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
 
 
 def _has_part(name: str, part: str) -> bool:
-    """A number matches only whole, so that "1" is no part of "10"."""
+    """A number matches only whole, so that "1" is no part of "10" or "conv1"."""
+    if part.isdigit():
+        return part in re.split(r"[\W_]+", name)
     before, after = (r"(?<!\d)" if part[:1].isdigit() else ""), (r"(?!\d)" if part[-1:].isdigit() else "")
     return re.search(before + re.escape(part) + after, name) is not None
 
@@ -220,6 +251,18 @@ def _is_float(array: np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)  # NumPy's own test does not know bfloat16.
 
 
+def _is_complex(array: np.ndarray) -> bool:
+    return array.dtype.kind == "c"
+
+
+def _as_reals(model: Model) -> Model:
+    """Complex parameters pass the rule as pairs of real ones."""
+    return {
+        name: np.stack([value.real, value.imag], axis=-1) if _is_complex(value) else value
+        for name, value in model.items()
+    }
+
+
 def _wide(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
@@ -229,4 +272,4 @@ def _widened(array: np.ndarray) -> np.ndarray:
 
 
 def _is_masked(array: np.ndarray) -> np.ndarray:
-    return np.asarray(~(np.abs(_widened(array)) < _HUGE))
+    return np.asarray(~(np.abs(_widened(array)) < HUGE))

@@ -1,6 +1,7 @@
 """A rule as an optax transformation."""
 
 import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,11 @@ import optax
 from jax import Array
 
 from jaxrobust.core.components.checks import check_count
-from jaxrobust.core.components.keywords import understood
+from jaxrobust.core.components.component import declared
+from jaxrobust.core.components.context import KEYWORDS
+from jaxrobust.core.components.keywords import is_users, likely_slip, understood
 from jaxrobust.core.components.results import NOT_ONE_UPDATE
-from jaxrobust.core.components.stages import as_rule
+from jaxrobust.core.components.stages import Stage, as_rule
 from jaxrobust.core.stack.layout import PyTree
 
 __all__ = ["as_optax"]
@@ -38,7 +41,8 @@ def as_optax(
     """A transformation that turns a stack of per-client gradients into one. Put it first in a chain.
 
     A random rule needs `key`, and gets a new one from it at every step. Further keywords of `update`,
-    such as `server_update`, go to the rule. With `client_ids`, `num_clients` is the whole population.
+    such as `server_update`, go to the rule. With `client_ids`, `num_clients` is the whole population. A rule
+    that needs `params` or `round_index` gets the parameters, or the count of steps.
 
     >>> from jaxrobust import aggregators
     >>> tx = optax.chain(as_optax(aggregators.Median(), num_clients=3), optax.sgd(0.5))
@@ -67,7 +71,9 @@ def as_optax(
         ids = jnp.arange(num_clients) if extra.get("client_ids") is None else jnp.asarray(extra["client_ids"])
         _check_client_axis(grads, state.ranks, len(ids))
         # A chain hands every keyword to every transformation, a line search's `value_fn` included.
-        context = understood(stage, extra)
+        _warn_of_slips(stage, extra)
+        supplied = {"params": _as_layers(params), "round_index": state.count}
+        context = {name: supplied[name] for name in supplied.keys() & stage.needs} | understood(stage, extra)
         if "server_update" in context:
             context["server_update"] = _as_layers(context["server_update"])
         if key is not None and state.key_data is not None:
@@ -81,6 +87,14 @@ def as_optax(
         return list(result) if isinstance(grads, list) else result, state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _warn_of_slips(stage: Stage, keywords: dict[str, Any]) -> None:
+    """No error, since the keyword may be meant for another transformation of the chain."""
+    known = {*KEYWORDS, *declared(stage)}
+    for name in () if is_users(stage) else sorted(keywords.keys() - known):
+        if remedy := likely_slip(stage, name, known, cutoff=0.8):
+            warnings.warn(f"the rule in as_optax ignores the keyword {name!r}; {remedy}", stacklevel=3)
 
 
 def _check_not_wrapped() -> None:

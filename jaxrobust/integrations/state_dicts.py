@@ -65,7 +65,9 @@ class StateDictAggregator:
         }
         server = None if server_model is None else _checked(arrays, server_model, names, "server_model")
         new = self._rule.step(arrays, models, server_model=server, key=key, **context)
-        return {name: _like(model[name], value) for name, value in new.items()}
+        if new is None:
+            warnings.warn("the rule skipped this round, so the model stays as it was", stacklevel=2)
+        return {name: _like(model[name], value) for name, value in (new or arrays).items()}
 
 
 def aggregate_state_dicts(
@@ -115,6 +117,10 @@ def _checked(model: Model, state_dict: StateDict, names: Sequence[str], role: st
 def _arrays(state_dict: StateDict, role: str) -> Model:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"{role} is a {type(state_dict).__name__}; pass its state_dict()")
+    if odd := [name for name in state_dict if not isinstance(name, str)]:
+        raise TypeError(
+            f"{role} has the key {odd[0]!r}; use strings, as flax's flatten_dict gives with sep='/'"
+        )
     arrays = {name: _array(value) for name, value in state_dict.items()}
     if odd := [name for name, array in arrays.items() if array.dtype.kind in "OSU"]:
         raise TypeError(f"{odd[0]!r} in {role} is no array of numbers; flatten it, or leave it out")

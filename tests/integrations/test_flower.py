@@ -214,3 +214,12 @@ def test_bfloat16_trains_and_the_model_keeps_its_dtype(held, sent):
     new, _ = train_round(RobustStrategy(aggregators.Median()), record(**arrays(1, held)), replies)
     for name, expected in arrays(2.5, held).items():
         assert (new[name].shape, new[name].tobytes()) == (expected.shape, expected.tobytes())
+
+
+def test_a_rule_gets_the_rounds_index_and_may_skip_the_round():
+    def rule(rows, *, round_index):
+        return {"w": rows["w"].mean(0)}, {"skipped": round_index == 0}
+
+    strategy, replies = RobustStrategy(rule), [reply(w=[1.0]), reply(w=[3.0])]
+    assert train_round(strategy, record(w=[0.0]), replies, server_round=1) == (None, None)
+    assert train_round(strategy, record(w=[0.0]), replies, server_round=2)[0]["w"] == pytest.approx([2])

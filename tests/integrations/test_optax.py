@@ -95,3 +95,18 @@ def test_keywords_for_other_transformations_stay_away_from_the_rule():
     tx = optax.chain(jr.as_optax(aggregators.Median(), num_clients=3), optax.contrib.reduce_on_plateau())
     update, _ = tx.update(jnp.array([1.0, 2.0, 9.0]), tx.init(jnp.zeros(())), value=1.0, phase="warm-up")
     assert update == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("mask", "present"), ("weight", "weights"), ("f", "constructor")]
+)
+def test_a_keyword_that_looks_meant_for_the_rule_is_warned_of(name, remedy):
+    tx = jr.as_optax(aggregators.TrimmedMean(1), num_clients=5)
+    with pytest.warns(UserWarning, match=f"ignores the keyword '{name}'.*{remedy}"):
+        tx.update(gradients(0), tx.init(PARAMS), **{name: np.ones(5, bool)})
+
+
+def test_a_rule_that_needs_the_parameters_and_the_step_gets_them():
+    tx = jr.as_optax(lambda rows, *, params, round_index: params * round_index, num_clients=5)
+    state = tx.init(jnp.ones(2))._replace(count=jnp.int32(3))
+    np.testing.assert_array_equal(tx.update(jnp.ones((5, 2)), state, jnp.arange(2.0))[0], [0, 3])

@@ -94,3 +94,32 @@ def test_torch_loads_the_result(dtype):
     torch.testing.assert_close(new, trained[1], rtol=0, atol=0)
     net.load_state_dict(new)
     assert net[1].num_batches_tracked == 2
+
+
+def test_complex_parameters_pass_the_rule():
+    model, trained = {"z": np.complex64([0])}, [{"z": np.complex64([z])} for z in (1 + 3j, 2 + 1e9j, 3)]
+    np.testing.assert_array_equal(
+        aggregate_state_dicts(aggregators.Median(), model, trained)["z"], np.complex64([2 + 3j]), strict=True
+    )
+
+
+def test_a_skipped_round_moves_no_statistic_either():
+    with pytest.warns(UserWarning, match="skipped"):
+        new = aggregate_state_dicts(
+            aggregators.FiniteMean(), state_dict(0), [state_dict(1, 9, 5)], weights=[0]
+        )
+    np.testing.assert_equal(new, state_dict(0))
+
+
+def test_a_number_names_no_layer_that_ends_in_it():
+    model = {"1": np.float32([0]), "conv1.weight": np.float32([0])}
+    trained = [dict.fromkeys(model, np.float32([value])) for value in (1, 2, 6)]
+    new = aggregate_state_dicts(aggregators.Mean(), model, trained, statistics="1")
+    assert (new["1"], new["conv1.weight"]) == (2, pytest.approx(3))
+
+
+def test_a_counter_that_would_wrap_and_keys_that_are_no_names_are_refused():
+    with pytest.raises(ValueError, match="does not fit int32"):
+        aggregate_state_dicts(aggregators.Mean(), {"n": np.int32(0)}, [{"n": np.int64(2**31 + 5)}])
+    with pytest.raises(TypeError, match="use strings"):
+        aggregate_state_dicts(aggregators.Mean(), {("a", "b"): 0.0}, [{("a", "b"): 1.0}])

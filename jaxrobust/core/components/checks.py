@@ -14,6 +14,14 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def overflows(values: Any) -> bool:
+    """Whether a NumPy array holds integers that would wrap round in jax's, which have 32 bits by default."""
+    if not isinstance(values, np.ndarray | np.integer) or values.dtype.kind not in "iu" or not values.size:
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype))
+    return bool(values.min() < limits.min or values.max() > limits.max)
+
+
 def _refuse_stack(owner: str, name: str, value: Any) -> None:
     """A component's class is easily mistaken for its function."""
     if any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(value)):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.components.checks import check_real, is_traced
+from jaxrobust.core.components.checks import check_real, is_traced, overflows
 from jaxrobust.core.components.component import Component, declared, parts
 from jaxrobust.core.components.context import KEYWORDS, Context
 from jaxrobust.core.stack.layout import PyTree
@@ -32,21 +32,28 @@ def understood(stage: Component, keywords: dict[str, Any]) -> dict[str, Any]:
     return usable | {OFFERED: others} if others and is_users(stage) else usable
 
 
+def likely_slip(stages: Any, name: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    """The remedy for an unknown keyword that looks meant for these stages."""
+    if holder := next((part for part in parts(stages) if name in vars(part)), None):
+        return f"it goes to the constructor, as in {type(holder).__name__}({name}=...)"
+    close = _SYNONYMS.get(name) or next(iter(difflib.get_close_matches(name, sorted(known), 1, cutoff)), None)
+    return close and f"did you mean {close}?"
+
+
 def refuse(owner: str, stages: Any, name: str, known: Collection[str]) -> None:
-    holder = next((part for part in parts(stages) if name in vars(part)), None)
-    close = _SYNONYMS.get(name) or next(iter(difflib.get_close_matches(name, sorted(known), 1)), None)
-    if holder is not None:
-        remedy = f"it goes to the constructor, as in {type(holder).__name__}({name}=...)"
-    elif close is not None:
-        remedy = f"did you mean {close}?"
-    else:
-        remedy = f"use one of {', '.join(KEYWORDS)}, or add it to the needs of a stage of your own"
-    raise TypeError(f"{owner} takes no keyword {name!r}; {remedy}")
+    otherwise = f"use one of {', '.join(KEYWORDS)}, or add it to the needs of a stage of your own"
+    raise TypeError(f"{owner} takes no keyword {name!r}; {likely_slip(stages, name, known) or otherwise}")
 
 
 def as_array(values: Any) -> Any:
     """An array that stays concrete under an outer jit, so that it can be checked."""
     return (jnp if any(map(is_traced, jax.tree.leaves(values))) else np).asarray(values)
+
+
+def as_weights(weights: Any) -> Any:
+    """Counts that jax's integers cannot hold would wrap round, so they become floats."""
+    weights = as_array(weights) if isinstance(weights, list | tuple | range) else weights
+    return weights.astype(float) if overflows(weights) else weights
 
 
 def checked_mask(owner: str, name: str, present: Any, size: int) -> Any:
@@ -75,9 +82,10 @@ def checked_keywords(
     for name in sorted(keywords.keys() - known - {OFFERED}):
         if not is_users(readers) or isinstance(keywords[name], str):
             refuse(f"a step of {owner.name}", owner, name, known)
-    for name in ("client_ids", "weights"):
-        if isinstance(keywords.get(name), list | tuple | range):
-            keywords[name] = as_array(keywords[name])
+    if isinstance(keywords.get("client_ids"), list | tuple | range):
+        keywords["client_ids"] = as_array(keywords["client_ids"])
+    if "weights" in keywords:
+        keywords["weights"] = as_weights(keywords["weights"])
     if "key" in keywords:
         check_key(owner.name, keywords["key"])
     if "present" in keywords:
