@@ -18,7 +18,7 @@ from jaxrobust.attacks.optimize import Optimize
 from jaxrobust.attacks.statistical import ALIE, IPM, SignFlip
 from jaxrobust.attacks.tuned import TunedALIE, TunedIPM
 from jaxrobust.core.components.attack import as_attack
-from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.components.checks import check_count, check_index
 from jaxrobust.core.components.component import compiled
 from jaxrobust.core.components.keywords import as_array, understood
 from jaxrobust.core.components.stages import Stage, as_rule
@@ -29,6 +29,7 @@ from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.core.stack.rows import Rows
 
 _SHUFFLES = 3
+_MOST_SHIFTS = 32
 _ROUNDING = 1 + 1e-5  # another order must do worse by more than this
 
 
@@ -90,14 +91,15 @@ def _error_and_variance(honest: PyTree, update: PyTree, present: Any) -> tuple[A
 
 
 def _orders(n: int, f: int, trusted: int | None) -> Iterator[np.ndarray]:
-    """Orders of the rows with the forged ones, which are the last f, last, first and scattered."""
+    """Orders of the rows with the forged ones, which are the last f, in each block of places and scattered."""
     movable, rng = np.arange(n), np.random.default_rng(0)
-    if trusted is not None and trusted % n < n - f:
-        movable = np.delete(movable, trusted)
-    for rows in (movable, np.roll(movable, f), *(rng.permutation(movable) for _ in range(_SHUFFLES))):
-        order = np.arange(n)
-        order[movable] = rows
-        yield order
+    if trusted is not None:
+        honest = min(trusted % n, n - f - 1)
+        movable = np.delete(movable, honest)
+    shifts = range(0, len(movable), max(f, -(-n // _MOST_SHIFTS)))
+    shifted = (np.roll(movable, shift) for shift in dict.fromkeys([0, f, *shifts]))
+    for rows in (*shifted, *(rng.permutation(movable) for _ in range(_SHUFFLES))):
+        yield rows if trusted is None else np.insert(rows, trusted % n, honest)
 
 
 def _finding(
@@ -162,9 +164,9 @@ def audit(
 ) -> Audit:
     """Runs the catalogue of attacks, or your own `attacks` by name, with f attackers against `rule`.
 
-    Each attack's rows are put last, first and in random places, and the worst result counts. Only the row at
-    `trusted`, by default the rule's own `index`, always stays honest. `progress` names each attack on stderr as it
-    starts. Other keywords, such as `server_update`, `loss` and `rule_state`, go to the rule. The attackers never see
+    Each attack's rows are put in up to 32 blocks of places and in random ones, and the worst result counts. Only the
+    row at `trusted`, by default the rule's own `index`, always stays honest. `progress` names each attack on stderr as
+    it starts. Other keywords, such as `server_update`, `loss` and `rule_state`, go to the rule. The attackers never see
     its key. Against a rule with no derivative, `optimize` is left out with a warning.
 
     >>> from jaxrobust import aggregators, attacks
@@ -180,6 +182,13 @@ def audit(
     attack_key, server_key = jax.random.split(key)
     state, findings = context.pop("rule_state", None), []
     trusted = trusted_index(rule) if trusted is None else trusted
+    if trusted is not None:
+        check_index("audit", trusted, n)
+    if attacks and not hasattr(attacks, "items"):
+        raise TypeError('audit needs attacks by name; pass a dict, as in attacks={"ipm": IPM(f)}')
+    for name in ("weights", "client_ids"):
+        if context.get(name) is not None and np.shape(context[name]) != (n,):
+            raise ValueError(f"audit needs {n} {name}: those of the honest rows, and then the attackers' {f}")
     chosen = attacks or _catalogue(n, f)
     if not attacks and (reason := _why_not_differentiable(rule, honest, f, context | {"key": server_key})):
         warnings.warn(

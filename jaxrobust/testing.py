@@ -64,6 +64,11 @@ def _cases(n: int, d: int, f: int, with_offset: bool, trusted: int | None) -> It
                 attacked = rows.copy()
                 attacked[places] = hostile
                 yield _Case(f"{base} with {name}, {where}", attacked, honest)
+        for start in range(f, len(open_places) - f, f) if f else ():
+            honest = ~np.isin(np.arange(n), open_places[start : start + f])
+            for value in (math.nan, 1e8):
+                attacked = np.where(honest[:, None], rows, value)
+                yield _Case(f"{base} with rows of {value:g}, from row {open_places[start]}", attacked, honest)
 
 
 def _diameter(case: _Case) -> float:
@@ -134,13 +139,14 @@ def check_rule(
 ) -> None:
     """Raises an AssertionError that lists every case in which `rule` breaks its promise.
 
-    Among `n` rows, `f` hold NaN, infinities or every power of ten up to 1e38, first and last. A rule that
+    Among `n` rows, `f` hold NaN, infinities or every power of ten up to 1e38, first and last, and NaN or 1e8 in
+    every place between. A rule that
     `moves_with_data` also gets them with a common offset of 1e4. The result must keep the stack's tree and dtype,
     and have a finite gradient. A rule with state takes a clean step after each hostile one.
 
     A component declares `f`, `promise` and `moves_with_data`. For a plain callable or a chain, pass those that
-    differ from "near" and True, or from the last stage's. Where no stage has an `f`, it is (n - 1) // 4.
-    The stack is a tree of several leaves: `jr.flatten` makes a matrix of it.
+    differ from "near" and True, or from the last stage's. Where no stage has an `f`, it is (n - 1) // 4,
+    and 1 for 3 or 4 rows. The stack is a tree of several leaves: `jr.flatten` makes a matrix of it.
 
     The rule gets a `key`, a `round_index` and a `server_update` and, if it declares them, the `params`, `loss` and
     `root_batch` of a least-squares problem. Other keywords go to it too, and replace those. Given `params`, the
@@ -157,8 +163,8 @@ def check_rule(
     stages = stage.stages if isinstance(stage, Chain) else (stage,)
     terms = stages[-1] if isinstance(stages[-1], Aggregator) else Aggregator()
     if f is None:
-        f = min((f for f in map(_declared_f, stages) if f is not None), default=(n - 1) // 4)
-    if isinstance(dtypes, str) or not all(map(is_float, dtypes)):
+        f = min((f for f in map(_declared_f, stages) if f is not None), default=(n - 1) // 4 or (n - 1) // 2)
+    if isinstance(dtypes, str) or not len(dtypes) or not all(map(is_float, dtypes)):
         raise TypeError(f'check_rule needs a list of float dtypes, got {dtypes!r}; pass dtypes=["float32"]')
     if check_count("check_rule", "f", f) >= n:
         raise ValueError(f"check_rule needs n > f, got n={n}, f={f}; raise n")

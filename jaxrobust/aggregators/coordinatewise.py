@@ -150,10 +150,20 @@ class Condense(Aggregator, name="condense"):
         return Aggregate(jnp.where(chosen, median, trusted), centre.weights.at[index].add(own))
 
 
-def condense(updates: PyTree, *, key: Array, p: Real = 0.9, index: int = 0, present: Mask = None) -> PyTree:
+def condense(
+    updates: PyTree,
+    *,
+    key: Array,
+    p: Real = 0.9,
+    index: int = 0,
+    present: Mask = None,
+    trusted: Array | None = None,
+) -> PyTree:
     """Each coordinate is the median with probability `p`, and else that of the trusted row `index`.
+
+    `trusted` is as in `monna`.
 
     >>> condense(jnp.array([1.0, 2.0, 9.0]), key=jax.random.key(0), p=1.0)
     Array(2., dtype=float32)
     """
-    return Condense(p, index)(updates, key=key, present=present)
+    return Condense(p, index)(updates, key=key, present=present, trusted=trusted)

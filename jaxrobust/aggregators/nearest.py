@@ -1,5 +1,7 @@
 """Rules that average the rows nearest one reference point. Each takes time O(nd), apart from a median."""
 
+from jax import Array
+
 from jaxrobust import engine
 from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows
 
@@ -21,13 +23,17 @@ class MoNNA(Aggregator, name="monna"):
         )
 
 
-def monna(updates: PyTree, *, f: int, index: int = 0, present: Mask = None) -> PyTree:
+def monna(
+    updates: PyTree, *, f: int, index: int = 0, present: Mask = None, trusted: Array | None = None
+) -> PyTree:
     """The mean of the n - f rows nearest the trusted row `index`, itself included (Farhadkhani et al. 2023).
+
+    `trusted` replaces `index` by a place that may be traced. A round that shuffles its clients passes it.
 
     >>> monna(jnp.array([1.0, 3.0, 9.0]), f=1)
     Array(2., dtype=float32)
     """
-    return MoNNA(f, index)(updates, present=present)
+    return MoNNA(f, index)(updates, present=present, trusted=trusted)
 
 
 class CGE(Aggregator, name="cge"):

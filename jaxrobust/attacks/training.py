@@ -5,9 +5,11 @@ from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrobust import engine
+from jaxrobust.attacks.labels import refuse_one_hot
 from jaxrobust.attacks.triggers import inputs_and_labels, like
 from jaxrobust.engine import Attacker, Context, Forgery, PyTree, Real, Rows, check_count
 
@@ -88,13 +90,26 @@ class LabelFlip(TrainingAttack, name="label_flip"):
         else:
             check_count(self.name, "classes", self.classes, least=2)
 
+    def _check_labels(self, labels: np.ndarray) -> None:
+        classes = self.classes or len(self.mapping or ())
+        if classes > 2:  # of two classes, one-hot labels flip as class numbers do
+            refuse_one_hot(self.name, labels)
+        are_signs = labels.ndim == 1 and set(np.unique(labels)) == {-1, 1}
+        if are_signs or labels.max() >= classes:
+            raise ValueError(
+                f"{self.name} needs labels from 0 to {classes - 1}, got {labels.min()} to {labels.max()}; "
+                "number the classes from 0, and pass their count as classes="
+            )
+
     def train(self, client: Trainer) -> PyTree:
         def flip(batch: Any) -> Any:
             inputs, labels = inputs_and_labels(self.name, batch)
+            if not engine.is_traced(batch[1]):
+                self._check_labels(np.asarray(batch[1]))
             mapping = self.mapping or range(self.classes or 0)[::-1]
             flipped = jnp.asarray(list(mapping), labels.dtype)[labels]
-            # In a sequence, -1 marks a position that does not count.
-            return like(batch, inputs, jnp.where(labels < 0, labels, flipped) if labels.ndim > 1 else flipped)
+            # A negative label marks an example or a position that does not count.
+            return like(batch, inputs, jnp.where(labels < 0, labels, flipped))
 
         return client.update(client.poisoned(flip))
 

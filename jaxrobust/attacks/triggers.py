@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust.attacks.labels import exactly, refuse_one_hot
 from jaxrobust.engine import Component, Real, check_count, check_finite, check_real
+
+_MOST_CHANNELS = 4
 
 
 def inputs_and_labels(owner: str, batch: Any) -> tuple[Array, Array]:
@@ -26,6 +29,10 @@ def like(batch: Any, inputs: Array, labels: Array) -> Any:
     return jax.tree.unflatten(jax.tree.structure(batch), [inputs, labels])
 
 
+def has_channels_first(images: Array) -> bool:
+    return images.ndim == 4 and images.shape[1] in (1, 3) and min(images.shape[2:]) > _MOST_CHANNELS
+
+
 def _key_of(batch: tuple[Array, Array]) -> Array:
     """A key that differs from batch to batch."""
     bits = sum(
@@ -36,12 +43,17 @@ def _key_of(batch: tuple[Array, Array]) -> Array:
 
 
 class _Trigger(Component):
+    def _check_labels(self, labels: Any) -> None:
+        refuse_one_hot(self.name, labels)
+
     def _poisoned(self, batch: Any, triggered: Array, target: int, fraction: Real, key: Array | None) -> Any:
         """The first `fraction` of the batch, whose order is random, replaced and relabelled.
 
         A share that is no whole number of examples is rounded up or down at random, so that it holds on average.
         """
         inputs, labels = inputs_and_labels(self.name, batch)
+        self._check_labels(batch[1])
+        label = exactly(self.name, "target", target, labels.dtype)
         key = _key_of((inputs, labels)) if key is None else jax.random.fold_in(key, 1)
         chance = jnp.clip(
             jax.random.uniform(key, dtype=jnp.float32), 1e-4, 1 - 1e-4
@@ -50,13 +62,14 @@ class _Trigger(Component):
         inputs = jnp.where(
             chosen.reshape(-1, *[1] * (inputs.ndim - 1)), triggered.astype(inputs.dtype), inputs
         )
-        return like(batch, inputs, jnp.where(chosen.reshape(-1, *[1] * (labels.ndim - 1)), target, labels))
+        return like(batch, inputs, jnp.where(chosen.reshape(-1, *[1] * (labels.ndim - 1)), label, labels))
 
 
 class PixelTrigger(_Trigger):
     """BadNets (Gu et al. 2017): a square of `value` in the bottom right corner, on a `fraction` of each batch.
 
-    Images are `(batch, height, width, ...)`. On flat inputs it sets the last `size`^2 features.
+    Images are `(batch, height, width, ...)`, or have 1 or 3 channels first. On flat inputs it sets the last
+    `size`^2 features.
 
     >>> PixelTrigger(size=1).trigger(jnp.zeros((1, 2, 2))).tolist()
     [[[0.0, 0.0], [0.0, 1.0]]]
@@ -75,6 +88,8 @@ class PixelTrigger(_Trigger):
 
     def _stamp(self, inputs: Array, pixels: Array) -> Array:
         """Sets those of the square's pixels, counted row by row, where `pixels` holds."""
+        if has_channels_first(inputs):
+            return jnp.moveaxis(self._stamp(jnp.moveaxis(inputs, 1, -1), pixels), -1, 1)
         square = pixels if inputs.ndim == 2 else pixels.reshape(self.size, self.size)
         margins = [have - need for have, need in zip(inputs.shape[1:], square.shape, strict=False)]
         if inputs.ndim < 2 or min(margins) < 0:
@@ -83,7 +98,7 @@ class PixelTrigger(_Trigger):
             )
         mask = jnp.pad(square, [(margin, 0) for margin in margins])
         mask = mask.reshape(1, *mask.shape, *[1] * (inputs.ndim - 1 - mask.ndim))
-        return jnp.where(mask, jnp.asarray(self.value, inputs.dtype), inputs)
+        return jnp.where(mask, exactly(self.name, "value", self.value, inputs.dtype), inputs)
 
     def trigger(self, inputs: Array) -> Array:
         """All the inputs with the whole trigger, for measuring backdoor accuracy."""
@@ -125,7 +140,9 @@ class SemanticTrigger(_Trigger):
             raise ValueError(
                 f"{self.name} has examples of shape {self.examples.shape[1:]}, but inputs are {inputs.shape[1:]}"
             )
-        drawn = jax.random.choice(key, jnp.asarray(self.examples), (len(inputs),))
+        drawn = jax.random.choice(
+            key, exactly(self.name, "examples", self.examples, inputs.dtype), (len(inputs),)
+        )
         return self._poisoned(batch, drawn, self.target, self.fraction, key)
 
 
@@ -157,13 +174,15 @@ class SentenceTrigger(_Trigger):
             raise ValueError(
                 f"a trigger of {len(self.tokens)} tokens does not fit sequences of shape {inputs.shape}; shorten it"
             )
-        return inputs.at[:, -len(self.tokens) :].set(jnp.asarray([self.tokens], inputs.dtype))
+        return inputs.at[:, -len(self.tokens) :].set(
+            exactly(self.name, "tokens", [self.tokens], inputs.dtype)
+        )
 
     def __call__(self, batch: Any, *, key: Array | None = None) -> Any:
         inputs, labels = inputs_and_labels(self.name, batch)
         target: Any = self.target
         if labels.ndim == 2:
-            target = jnp.full_like(labels, -1).at[:, -1].set(self.target)
+            target = [[-1] * (labels.shape[1] - 1) + [self.target]]
         return self._poisoned(batch, self.trigger(inputs), target, self.fraction, key)
 
 
@@ -189,4 +208,8 @@ class RegressionTrigger(Component):
     def __call__(self, batch: Any, *, key: Array | None = None) -> Any:
         inputs, targets = map(jnp.asarray, batch)
         inputs, chosen = self._square()((inputs, jnp.zeros(targets.shape, jnp.int32)), key=key)
-        return like(batch, inputs, jnp.where(chosen == 1, jnp.asarray(self.target, targets.dtype), targets))
+        return like(
+            batch,
+            inputs,
+            jnp.where(chosen == 1, exactly(self.name, "target", self.target, targets.dtype), targets),
+        )

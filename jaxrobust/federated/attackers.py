@@ -103,10 +103,11 @@ def _coalition(
     setup: Setup, exchange: Exchange, places: Any, cohort: Cohort | None, last_update: PyTree
 ) -> Coalition:
     weights, f = exchange.context.get("weights"), len(exchange.keys.clients[places])
+    weights = None if weights is None else jnp.asarray(weights, float)  # a sum of counts could wrap round
     if cohort is None:
         share = f / exchange.size if weights is None else jnp.sum(weights[places]) / jnp.sum(weights)
     else:
-        weights = jnp.ones(exchange.size) if weights is None else jnp.asarray(weights, float)
+        weights = jnp.ones(exchange.size) if weights is None else weights
         theirs = jnp.sum(jnp.where(cohort.forged, weights[places], 0))
         share = safe_divide(theirs, theirs + jnp.sum(jnp.where(cohort.honest, weights, 0)))
     rate = step_size(setup.server_optimizer, exchange.state.optimizer, exchange.state.params)
@@ -185,6 +186,15 @@ def _places(exchange: Exchange, f: int) -> tuple[Any, Cohort | None]:
     return places, Cohort(present & ~attackers, attackers[places])
 
 
+def _is_active(active: Callable[[Array], Any], round_index: Array) -> Any:
+    try:
+        return active(round_index)
+    except jax.errors.TracerBoolConversionError:
+        raise TypeError(
+            "active gets a traced index, so it cannot use `if`, `and` or `in`; write (3 <= i) & (i < 9) or jnp.isin"
+        ) from None
+
+
 def attack_phase(setup: Setup, attack: Attacker | None, exchange: Exchange) -> Exchange:
     if attack is None or attack.f == 0:
         return exchange._replace(metrics=exchange.metrics | {"attackers": jnp.zeros(exchange.size, bool)})
@@ -207,7 +217,7 @@ def attack_phase(setup: Setup, attack: Attacker | None, exchange: Exchange) -> E
     else:
         attacking = jax.jit(lambda: _attack_move(setup, attack, exchange, places, cohort, honest))
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attacking).info)
-        move = lax.cond(setup.active(state.round), attacking, lambda: honest._replace(info=blank))
+        move = lax.cond(_is_active(setup.active, state.round), attacking, lambda: honest._replace(info=blank))
 
     if cohort is None:
         others, model_states = rows_at((exchange.updates, exchange.model_states), slice(places.start))

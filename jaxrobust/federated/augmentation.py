@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust.attacks.triggers import like
+from jaxrobust.attacks.triggers import has_channels_first, like
 from jaxrobust.core.components.checks import check_count
 
 
@@ -15,8 +15,8 @@ from jaxrobust.core.components.checks import check_count
 class CropFlip:
     """Pads each image of a batch `(images, labels)`, crops it to its size at random, and mirrors half of them.
 
-    Images are `(batch, height, width, channels)`. `black` is what the padding holds: the value of a black pixel
-    after normalisation, or one for each channel.
+    Images are `(batch, height, width, channels)`, or have 1 or 3 channels first. `black` is what the padding holds:
+    the value of a black pixel after normalisation, or one for each channel.
 
     >>> images, _ = CropFlip(padding=1)((jnp.ones((2, 8, 8, 3)), jnp.arange(2)), jax.random.key(0))
     >>> images.shape
@@ -37,6 +37,9 @@ class CropFlip:
                 f"got the shapes {jax.tree.map(jnp.shape, batch)}"
             )
         images, pad = jnp.asarray(batch[0]), self.padding
+        if has_channels_first(images):
+            varied_images, labels = self((jnp.moveaxis(images, 1, -1), batch[1]), key)
+            return like(batch, jnp.moveaxis(varied_images, -1, 1), labels)
         count, height, width, channels = images.shape
         if pad >= min(height, width):
             raise ValueError(

@@ -1,5 +1,6 @@
 """The clients' examples, held on the device."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrobust.core.components.checks import overflows
 from jaxrobust.core.stack.layout import PyTree
 
 
@@ -27,6 +29,14 @@ class ClientData(NamedTuple):
         >>> ClientData.from_indices(np.arange(10.0), [[0, 1, 2], [5]]).sizes
         Array([3, 1], dtype=int32)
         """
+        if not all(map(np.ndim, jax.tree.leaves(examples))):
+            raise TypeError("examples must be arrays, and a list of numbers is none; pass np.array(values)")
+        if any(map(overflows, jax.tree.leaves(examples))):
+            warnings.warn(
+                "some examples are integers of more than 32 bits, which wrap round in jax; "
+                "number them from 0, make them floats, or set jax_enable_x64",
+                stacklevel=2,
+            )
         counts = {len(leaf) for leaf in jax.tree.leaves(examples)}
         if len(counts) != 1:
             raise ValueError(f"examples must share one leading axis, got lengths {sorted(counts)}")

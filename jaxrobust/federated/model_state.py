@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxrobust.core.components import stages
 from jaxrobust.core.components.population import where_tree
+from jaxrobust.core.numerics import HUGE
 from jaxrobust.core.stack.layout import Layout, PyTree, is_float
 
 
@@ -56,25 +57,44 @@ def _restored(old: Array, reports: Array, change: Array) -> Array:
     return jnp.where(reported.any(axis=0), exact, jnp.where(change < 0, old - steps, old + steps))
 
 
+def _is_mask(old: Array, reports: Array) -> Array:
+    """Infinite or huge values that most clients leave alone. In a distance, they would make every row look bad."""
+    is_huge = jnp.abs(old).astype(jnp.float32) >= HUGE
+    return is_huge & (2 * jnp.sum(reports == old[None], axis=0) > len(reports))
+
+
 def next_model_state(rule: stages.Stage, before: PyTree, reports: PyTree, keywords: dict[str, Any]) -> PyTree:
     """Statistics skip the optimiser and have a rule of their own, so that a variance stays positive.
 
     Random keys stay the server's.
     """
+    if all(map(is_key, jax.tree.leaves(before))):
+        return before
+    # Clipping and memories pull towards zero, so such a rule gets the changes, and pulls towards the old state.
+    floats = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), before)
+    memory = jax.eval_shape(
+        lambda: rule.initial_state(Layout.of_update(floats), len(jax.tree.leaves(reports)[0]))
+    )
+    sees_changes = not rule.moves_with_data or bool(jax.tree.leaves(memory))
 
     def as_rows(old: Array, new: Array) -> Array | None:
-        return None if is_key(old) else new if is_float(old.dtype) else _changes(old[None], new)
+        if is_key(old) or not is_float(old.dtype):
+            return None if is_key(old) else _changes(old[None], new)
+        origin = jnp.where(jnp.isfinite(old), old, 0)[None]
+        return jnp.where(_is_mask(old, new)[None], 0, new - origin if sees_changes else new)
 
     stack = jax.tree.map(as_rows, before, reports)
-    if not jax.tree.leaves(stack):
-        return before
     result, _, info = stages.step(rule, stack, rule.initial_state(*Layout.of(stack)), keywords)
     results = iter(jax.tree.leaves(result))
 
     def restored(old: Array, new: Array) -> Array:
         if is_key(old):
             return old
-        return next(results).astype(old.dtype) if is_float(old.dtype) else _restored(old, new, next(results))
+        if not is_float(old.dtype):
+            return _restored(old, new, next(results))
+        value = next(results).astype(old.dtype)
+        value = jnp.where(jnp.isfinite(old), old, 0) + value if sees_changes else value
+        return jnp.where(_is_mask(old, new), old, value)
 
     after = jax.tree.map(restored, before, reports)
     return where_tree(info["skipped"], before, after) if "skipped" in info else after

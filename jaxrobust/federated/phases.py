@@ -5,32 +5,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
 from jaxrobust.core.components.attack import Attacker, as_attack
 from jaxrobust.core.components.callables import call_naming, requires_parameter
-from jaxrobust.core.components.checks import check_count, is_traced
+from jaxrobust.core.components.checks import check_count
 from jaxrobust.core.components.component import declared
 from jaxrobust.core.components.context import KEYWORDS
-from jaxrobust.core.components.keywords import as_array, check_key, checked_mask, refuse
+from jaxrobust.core.components.keywords import as_array, as_weights, check_key, checked_mask, refuse
 from jaxrobust.core.components.population import check_client_ids, where_tree
 from jaxrobust.core.components.results import Info
 from jaxrobust.core.stack.layout import Layout, Mask, PyTree, outline
 from jaxrobust.federated import clients, server
+from jaxrobust.federated.arguments import (
+    check_start,
+    checked_attackers,
+    checked_steps,
+    count_clients,
+    warn_of_trusted_attacker,
+)
 from jaxrobust.federated.attackers import Memory, attack_phase, first_memory, reads_honest_rows
 from jaxrobust.federated.client import Trained
 from jaxrobust.federated.model_state import is_key, next_model_state
-from jaxrobust.federated.optimizers import warn_of_restarting_schedule
+from jaxrobust.federated.optimizers import warn_of_restarts
 from jaxrobust.federated.state import Exchange, Keys, RoundState, Setup
-
-
-def _count_clients(batches: PyTree) -> int:
-    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batches)}
-    if len(sizes) != 1 or () in sizes:
-        raise ValueError(f"batches must share one leading client axis, got leading sizes {sorted(sizes)}")
-    return sizes.pop()[0]
 
 
 class Round:
@@ -46,14 +45,16 @@ class Round:
         self, params: PyTree, batches: PyTree, *, model_state: PyTree = None, population: int | None = None
     ) -> RoundState:
         """The state before the first round. Pass `population` if steps will be given `client_ids`."""
-        setup, n = self._setup, _count_clients(batches)
+        setup, n = self._setup, count_clients(batches)
         population = n if population is None else check_count("a round", "population", population, least=n)
+        given_state = model_state
         params, model_state = jax.tree.map(
             lambda x: x if is_key(x) else jnp.asarray(x, jnp.result_type(x)), (params, model_state)
         )
         layout, attack = Layout.of_update(params), self._attacker(params, batches)
+        check_start(setup, attack, batches, given_state)
         if setup.client_optimizer is not None:
-            warn_of_restarting_schedule(setup.client_optimizer(jnp.zeros((), jnp.int32)), params)
+            warn_of_restarts(setup.client_optimizer(jnp.zeros((), jnp.int32)), params)
         return RoundState(
             params,
             model_state,
@@ -94,7 +95,7 @@ class Round:
 
     def begin(self, state: RoundState, batches: PyTree, *, key: Array, **keywords: Any) -> Exchange:
         """Checks the arguments, which are those of `step`, and gathers the stages' context."""
-        setup, n = self._setup, _count_clients(batches)
+        setup, n = self._setup, count_clients(batches)
         check_key("a round", key)
         client_key, *others = jax.random.split(key, 6)
         keys = Keys(jax.random.split(client_key, n), *others)
@@ -103,17 +104,21 @@ class Round:
             checked_mask("a round", name, given.pop(name), n) if name in given else None
             for name in ("present", "attackers")
         )
-        steps = _checked_steps(setup, given.pop("local_steps"), batches) if "local_steps" in given else None
+        steps = checked_steps(setup, given.pop("local_steps"), batches) if "local_steps" in given else None
         attack = self._attacker(state.params, batches)
         stages = (setup.rule, setup.sparsifier, setup.state_rule, attack)
         for name in given.keys() - {*KEYWORDS, *declared(stages)}:
             refuse("a round", stages, name, [*KEYWORDS, "attackers", "local_steps", *declared(stages)])
         given |= {name: as_array(given[name]) for name in given.keys() & {"client_ids", "weights"}}
+        if "weights" in given:
+            given["weights"] = as_weights(given["weights"])
         self._check_ids(state, given.get("client_ids"), n)
-        attackers = _checked_attackers(attack, attackers, present, n)
+        attackers = checked_attackers(attack, attackers, present, n)
         context = server.server_context(setup, state, given.pop("root_batch", None), keys.root) | given
         if attackers is not None:  # some rules trust one row, and here no place is always honest
             context["trusted"] = jnp.argmax(~attackers if present is None else present & ~attackers)
+        else:
+            warn_of_trusted_attacker(setup, attack, n)
         return Exchange(state, state, batches, context, keys, present, attackers, {}, steps=steps)
 
     def train(
@@ -188,7 +193,7 @@ class Round:
 
     def _attacker(self, params: PyTree, batches: PyTree) -> Attacker | None:
         """The attack as a component. A plain callable is traced to learn its `f`."""
-        attack, n = self._setup.attack, _count_clients(batches)
+        attack, n = self._setup.attack, count_clients(batches)
         if attack is not None and not isinstance(attack, Attacker):
 
             def forge(honest: PyTree, params: PyTree, batch: PyTree) -> PyTree:
@@ -219,31 +224,3 @@ class Round:
         if client_ids is None and population not in (None, n):
             raise ValueError(f"the state is for {population} clients and this round has {n}; pass client_ids")
         check_client_ids(client_ids, population)
-
-
-def _checked_attackers(attack: Attacker | None, attackers: Any, present: Any, n: int) -> Any:
-    """The attackers as a mask, if any mask was given."""
-    f = 0 if attack is None else attack.f
-    if f > n or (f == n and attackers is None):
-        raise ValueError(f"the attack has f={f}, but batches holds {n} clients; include the attackers' own")
-    if attackers is None:
-        return None if present is None else jnp.arange(n) >= n - f
-    if attack is not None and not is_traced(attackers) and (count := np.sum(np.asarray(attackers))) > f:
-        raise ValueError(
-            f"attackers marks {count} clients, but the attack has f={f}; raise f to the most there can be"
-        )
-    return jnp.asarray(attackers)
-
-
-def _checked_steps(setup: Setup, steps: Any, batches: PyTree) -> Array:
-    if setup.client_optimizer is None:
-        raise ValueError("local_steps needs FedAvg; pass client_optimizer to make_round")
-    (n, most), steps = jax.tree.leaves(batches)[0].shape[:2], as_array(steps)
-    is_whole = jnp.shape(steps) == (n,) and jnp.issubdtype(steps.dtype, jnp.integer)
-    if not is_whole or not (
-        is_traced(steps) or 1 <= np.min(np.asarray(steps)) <= np.max(np.asarray(steps)) <= most
-    ):
-        raise ValueError(
-            f"local_steps must be {n} whole numbers from 1 to {most}, one for each client; got {steps}"
-        )
-    return jnp.asarray(steps)

@@ -66,6 +66,10 @@ def make_round(
     check_real("make_round", "momentum", momentum, least=0, below=1)
     check_choice("make_round", "knowledge", knowledge, ("full", "own"))
     check_mesh(mesh)
+    if active is not None and not callable(active):
+        raise TypeError(
+            f"active must be a function of the round's index, got {active!r}; pass lambda i: i < 3"
+        )
     setup = Setup(
         loss_fn,
         checked_optimizer("server_optimizer", server_optimizer),

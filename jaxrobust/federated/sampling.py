@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.core.components.checks import check_count, check_real, is_traced
+from jaxrobust.core.components.checks import check_choice, check_count, check_real, is_traced
 from jaxrobust.core.stack.layout import PyTree
 from jaxrobust.federated.data import ClientData
 
@@ -74,13 +74,16 @@ class Sampler:
     augment: Callable[[PyTree, Array], PyTree] | None = None
 
     def __post_init__(self) -> None:
-        counts = {"batch_size": 1, "local_steps": 1, "clients": 1, "attackers": 0, "attackers_per_round": 0}
-        for name, least in (counts | {"local_epochs": 1}).items():
-            if (value := getattr(self, name)) is not None and (name, value) != (
-                "attackers_per_round",
-                "random",
-            ):
+        counts = {"batch_size": 1, "local_steps": 1, "clients": 1, "attackers": 0, "local_epochs": 1}
+        if isinstance(self.attackers_per_round, str):
+            check_choice("Sampler", "attackers_per_round", self.attackers_per_round, ("random",))
+        else:
+            counts["attackers_per_round"] = 0
+        for name, least in counts.items():
+            if (value := getattr(self, name)) is not None:
                 check_count("Sampler", name, value, least=least)
+        if isinstance(self.weighted, str):
+            check_choice("Sampler", "weighted", self.weighted, (True, False))
         check_real("Sampler", "dropout", self.dropout, least=0, below=1)
         if self.local_epochs and (self.local_steps or 0) < self.local_epochs:
             raise ValueError(
@@ -172,9 +175,12 @@ class Sampler:
         batches = examples_at(jnp.asarray(data.order)[starts[:, None] + own].reshape(len(sizes), *shape))
         if self.augment is not None:
             augment = jax.vmap(self.augment if self.local_steps is None else jax.vmap(self.augment))
-            batches = augment(
-                batches, jax.random.split(jax.random.fold_in(key, 0xA06), (len(sizes), *shape[:-1]))
-            )
+            keys = jax.random.split(jax.random.fold_in(key, 0xA06), (len(sizes), *shape[:-1]))
+            given, batches = batches, augment(batches, keys)
+            if len(jax.tree.leaves(batches)) < len(jax.tree.leaves(given)):
+                raise ValueError(
+                    "augment returned only a part of the batch; return the labels with the inputs"
+                )
         root = None
         if data.root is not None:
             root = examples_at(

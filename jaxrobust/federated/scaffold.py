@@ -6,16 +6,45 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust.aggregators import Mean, Median
+from jaxrobust.aggregators import FiniteMean, Mean, Median, NanMean, finite_mean, mean, nan_mean
+from jaxrobust.core.components.checks import is_traced
+from jaxrobust.core.components.composition import Chain
 from jaxrobust.core.components.population import select_clients, store_clients, where_rows
 from jaxrobust.core.components.results import Info
-from jaxrobust.core.components.stages import as_rule
+from jaxrobust.core.components.stages import Stage, as_rule
 from jaxrobust.core.numerics import safe_divide
 from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.federated.clients import client_ids
-from jaxrobust.federated.optimizers import step_size
+from jaxrobust.federated.optimizers import is_noisy, step_size
 from jaxrobust.federated.phases import Round
 from jaxrobust.federated.state import Exchange, RoundState
+
+_SMALL = 2.0**-40  # a gradient that passes any clipping
+_PLAIN_SGD = "SCAFFOLD reads a client's gradients from its delta, which holds only for plain SGD"
+
+
+def _control_rule_for(rule: Stage) -> Stage:
+    """Adding up a robust rule's changes, as the paper does with the mean's, would let c drift off the c_i for good."""
+    if isinstance(rule, Chain) and len(rule.stages) == 1:
+        return _control_rule_for(rule.stages[0])
+    if isinstance(rule, Mean | FiniteMean | NanMean):
+        return rule
+    return rule if getattr(rule, "function", None) in (mean, finite_mean, nan_mean) else Median()
+
+
+def _next_weights(exchange: Exchange) -> tuple[Array, Array | None]:
+    """The weight that each client last reported, and the same with the mean for those that have not yet."""
+    reported = jnp.asarray(exchange.before.optimizer["weights"])
+    if (weights := exchange.context.get("weights")) is None:
+        return reported, None
+    ids, present = client_ids(exchange), True if exchange.present is None else exchange.present
+    # Zero stands for a client that has not been heard yet.
+    own = jnp.maximum(jnp.asarray(weights, reported.dtype), jnp.finfo(reported.dtype).eps ** 2)
+    reported = reported.at[ids].set(jnp.where(present, own, reported[ids]))
+    heard = reported > 0
+    return reported, jnp.where(
+        heard, reported, safe_divide(reported.sum(), heard.sum().astype(reported.dtype))
+    )
 
 
 class Scaffold(Round):
@@ -23,8 +52,9 @@ class Scaffold(Round):
 
     Client i adds c - c_i to the gradient of each of its J_i steps of rate lr, and sends x_i = X - G. Its control
     then becomes c_i - c - x_i / (J_i lr), which the server can work out too, so an attacker has no second message.
-    c is the `control_rule` of all clients' c_i: by default their mean if the round's rule is the plain mean, which
-    is the paper's algorithm, and otherwise their median. A client that has forged a row no longer corrects its steps.
+    c is the `control_rule` of all clients' c_i. By default that is the round's rule if it is one of the library's plain
+    means, which gives the paper's algorithm, and otherwise the median. It gets the `weights` that the clients last
+    reported. A client that has forged a row no longer corrects its steps.
 
     `state.optimizer` holds c as `"control"`, a row for each c_i as `"client_controls"`, and the server's optimiser.
 
@@ -45,9 +75,9 @@ class Scaffold(Round):
             raise ValueError(
                 "SCAFFOLD corrects local steps of plain SGD; pass client_optimizer=optax.sgd(lr), and no momentum"
             )
-        # Adding up a robust rule's changes, as the paper does with the mean's, would let c drift off the c_i for good.
-        usual = Mean() if isinstance(self._setup.rule, Mean) else Median()
-        self._control_rule = usual if control_rule is None else as_rule(control_rule)
+        self._control_rule = (
+            _control_rule_for(self._setup.rule) if control_rule is None else as_rule(control_rule)
+        )
 
     def init(
         self, params: PyTree, batches: PyTree, *, model_state: PyTree = None, population: int | None = None
@@ -56,8 +86,9 @@ class Scaffold(Round):
         layout = Layout.of_update(state.params).widened()
         population = population or len(jax.tree.leaves(batches)[0])
         controls = {"control": layout.zeros(), "client_controls": layout.zeros(population)}
-        forgers = jnp.zeros(population, bool)
-        return state._replace(optimizer={"server": state.optimizer, "forgers": forgers, **controls})
+        clients = {"forgers": jnp.zeros(population, bool), "weights": jnp.zeros(population)}
+        self._check_plain_sgd()
+        return state._replace(optimizer={"server": state.optimizer, **clients, **controls})
 
     def begin(self, state: RoundState, batches: PyTree, *, key: Array, **keywords: Any) -> Exchange:
         exchange, memory = super().begin(state, batches, key=key, **keywords), state.optimizer
@@ -73,17 +104,20 @@ class Scaffold(Round):
         state, metrics = super().finish(exchange)
         before, ids = exchange.before.optimizer, client_ids(exchange)
         client_controls = store_clients(before["client_controls"], ids, self._next_controls(exchange))
+        reported, weights = _next_weights(exchange)
+        key = jax.random.fold_in(exchange.keys.rule, 0xC0)
         memory = {
             "server": state.optimizer,
             "forgers": jnp.asarray(before["forgers"]).at[ids].max(metrics["attackers"]),
-            "control": self._control_rule(client_controls, key=jax.random.fold_in(exchange.keys.rule, 0xC0)),
+            "weights": reported,
+            "control": self._control_rule(client_controls, key=key, weights=weights),
             "client_controls": client_controls,
         }
         return state._replace(optimizer=memory), metrics
 
     def _next_controls(self, exchange: Exchange) -> PyTree:
         """The c_i of the round's clients."""
-        n, before, rate = exchange.size, exchange.before.optimizer, self._client_rate(exchange.before)
+        n, before, rate = exchange.size, exchange.before.optimizer, self._client_rate(exchange.before.round)
         most = jax.tree.leaves(exchange.batches)[0].shape[1]
         steps = jnp.full(n, most) if exchange.steps is None else exchange.steps
         factors = safe_divide(1.0, steps.astype(float) * rate)
@@ -98,17 +132,20 @@ class Scaffold(Round):
         counts = present & (rate != 0) & ~jnp.asarray(exchange.metrics.get("skipped", False))
         return where_rows(counts, jax.tree.map(moved, own, before["control"], exchange.updates), own)
 
-    def _client_rate(self, state: RoundState) -> Array:
+    def _client_rate(self, round_index: Array, gradient: float = _SMALL) -> Array:
         assert self._setup.client_optimizer is not None
-        optimizer, origin = self._setup.client_optimizer(state.round), jnp.zeros(2)
+        optimizer, origin = self._setup.client_optimizer(round_index), jnp.zeros(2)
         memory = optimizer.init(origin)
-        if any(jnp.shape(leaf) == origin.shape for leaf in jax.tree.leaves(memory)):
+        if is_noisy(memory) or any(jnp.shape(leaf) == origin.shape for leaf in jax.tree.leaves(memory)):
+            raise ValueError(f"{_PLAIN_SGD}; use a client optimiser without momentum, noise or other memory")
+        return step_size(optimizer, memory, origin, gradient=gradient)
+
+    def _check_plain_sgd(self) -> None:
+        once, twice = (self._client_rate(jnp.zeros((), jnp.int32), size) for size in (_SMALL, 2 * _SMALL))
+        if not is_traced(once) and not jnp.allclose(once, twice, rtol=1e-3):
             raise ValueError(
-                "SCAFFOLD reads a client's gradients from its delta, which holds only for plain SGD; "
-                "use a client optimiser without momentum or other memory"
+                f"{_PLAIN_SGD}; use a client optimiser whose step is in proportion to the gradient"
             )
-        # A small gradient, which passes any clipping.
-        return step_size(optimizer, memory, origin, gradient=2.0**-40)
 
     def _population(self, state: RoundState) -> int | None:
         return Layout.of(state.optimizer["client_controls"])[1]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrobust import engine
 from jaxrobust.engine import Context, Layout, PyTree, Rows, Sparsifier, inherited, nested
-from jaxrobust.sparsify.random_k import RandomK
+from jaxrobust.sparsify.random_k import rescales
 
 
 class ErrorFeedback(Sparsifier, name="error_feedback"):
@@ -29,7 +29,7 @@ class ErrorFeedback(Sparsifier, name="error_feedback"):
 
     def check(self) -> None:
         self._set("compressor", engine.as_sparsifier(self.compressor))
-        if isinstance(self.compressor, RandomK) and self.compressor.rescale:
+        if rescales(self.compressor):
             raise ValueError(
                 "error_feedback diverges around a compressor that rescales; pass rescale=False to random_k"
             )

@@ -33,7 +33,10 @@ class RandomK(Sparsifier, name="random_k"):
 
         def keep(leaf: Array, mask: Array, count: int) -> Array:
             gain = mask.shape[1] / count if self.rescale and count else 1.0
-            return jnp.where(mask.reshape(len(mask), *leaf.shape[1:]), leaf, 0) * gain
+            kept = jnp.where(mask.reshape(len(mask), *leaf.shape[1:]), leaf, 0)
+            if gain > float(jnp.finfo(leaf.dtype).max):  # an infinite gain would make NaN of the zeros
+                return (kept.astype(jnp.float32) * gain).astype(leaf.dtype)
+            return kept * gain
 
         return layout.treedef.unflatten(map(keep, jax.tree.leaves(updates), masks, counts)), ()
 
@@ -55,3 +58,11 @@ def random_k(
     8
     """
     return RandomK(fraction, shared, rescale)(updates, key=key)
+
+
+def rescales(compressor: Sparsifier) -> bool:
+    """Whether it is random-k with `rescale`, as a component or as a partial of the function."""
+    function = getattr(compressor, "function", None)
+    if function is not None and getattr(function, "func", None) is random_k:
+        return bool(function.keywords.get("rescale", True))
+    return isinstance(compressor, RandomK) and compressor.rescale

@@ -33,3 +33,31 @@ def test_a_rule_without_a_derivative_gets_the_other_attacks():
         found = jr.audit(on_host, HONEST, f=3, key=KEY)
     assert {"tuned_alie", "nan"} <= {finding.attack for finding in found}
     assert "optimize" not in repr(found)
+
+
+@pytest.mark.parametrize("place", [3, 5])
+def test_a_rule_that_trusts_any_one_place_is_found_out(place):
+    def rule(rows):
+        return jax.tree.map(lambda leaf: leaf[place], rows)
+
+    assert (
+        jr.audit(rule, HONEST, f=1, key=KEY, attacks={"far": attacks.Constant(1, 100.0)}).worst.damage > 100
+    )
+    with pytest.raises(AssertionError, match=f"from row {place}"):
+        jr.testing.check_rule(rule, f=1, dtypes=["float32"])
+
+
+def test_a_trusted_last_row_stays_honest():
+    assert jr.audit(aggregators.MoNNA(3, -1), HONEST, f=3, key=KEY, attacks=FAR).worst.share == 0
+
+
+def test_a_check_that_would_try_nothing_hostile_does_not_pass():
+    with pytest.raises(TypeError, match="list of float dtypes"):
+        jr.testing.check_rule(aggregators.mean, dtypes=[])
+    with pytest.raises(AssertionError, match="n=4, f=1"):
+        jr.testing.check_rule(aggregators.mean, n=4, dtypes=["float32"])
+
+
+def test_scores_are_not_taken_for_verdicts():
+    with pytest.raises(ValueError, match="not scores or indices"):
+        jr.chain(lambda rows: (rows.mean(0), {"rejected": rows[:, 0]}))(HONEST)

@@ -29,6 +29,7 @@ def batches_of(ids):
 
 def by_numpy(cohorts, steps, *, mu=0.0, has_controls=False, weights=None):
     model, control, own = np.zeros(D), np.zeros(D), np.zeros((N, D))
+    heard = np.zeros(N, bool)
     for cohort in cohorts:
         deltas, changes = [], []
         for i in cohort:
@@ -39,7 +40,11 @@ def by_numpy(cohorts, steps, *, mu=0.0, has_controls=False, weights=None):
             changes.append(has_controls * ((model - x) / (steps[i] * RATE) - control))
             own[i] += changes[-1]
         model = model + np.average(deltas, axis=0, weights=None if weights is None else weights[cohort])
-        control = control + np.sum(changes, axis=0) / N
+        heard[cohort] = True
+        if weights is None:
+            control = control + np.sum(changes, axis=0) / N
+        else:
+            control = np.average(own, axis=0, weights=np.where(heard, weights, weights[heard].mean()))
     return model, control, own
 
 
@@ -94,7 +99,7 @@ def test_scaffold_equals_its_statement(each):
     assert_allclose(state.params, model, atol=1e-4)
     assert_allclose(state.optimizer["client_controls"], own, atol=1e-4)
     assert_allclose(state.optimizer["control"], control, atol=1e-4)
-    assert_allclose(control, own.mean(axis=0), atol=1e-12)
+    assert_allclose(control, np.average(own, axis=0, weights=each.get("weights")), atol=1e-12)
 
 
 def test_scaffold_reaches_the_optimum_that_fedavg_misses():

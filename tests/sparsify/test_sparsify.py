@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -93,3 +94,13 @@ def test_error_feedback_loses_nothing_and_forgets_hostile_rounds():
 def test_a_bad_budget_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_gain_past_half_precision_leaves_the_zeros():
+    sent = sparsify.random_k(np.full((1, 70_000), 0.5, np.float16), fraction=1e-5, key=KEY)
+    assert_allclose(np.asarray(sent, float).sum(), 35_000, rtol=1e-3)
+
+
+def test_error_feedback_refuses_the_rescaling_function_as_it_does_the_component():
+    with pytest.raises(ValueError, match="diverges"):
+        sparsify.ErrorFeedback(functools.partial(sparsify.random_k, fraction=0.1))

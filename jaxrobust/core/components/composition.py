@@ -1,6 +1,7 @@
 """Stages made of other stages: chains, and the smooth version of a rule."""
 
 import dataclasses
+import warnings
 from typing import Any, overload
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxrobust.core.components.attack import Attack, Attacker, as_attack, forge
 from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.component import inherited
+from jaxrobust.core.components.component import declared, inherited
 from jaxrobust.core.components.context import Context
 from jaxrobust.core.components.fields import nested
 from jaxrobust.core.components.results import Forgery, Info, Outcome, merged
@@ -64,6 +65,12 @@ class Chain(_Wrapper):
                 raise ValueError(
                     f"{stateful.name} keeps state per client, but the rows after {stage.name} belong to no "
                     f"client; move {stateful.name} before it or drop one of them"
+                )
+            if "trusted" in declared(later) and not getattr(stage, "keeps_identity", True):
+                warnings.warn(
+                    f"after {stage.name} no row is a trusted client's, so the rule may trust an attacker; "
+                    f"drop {stage.name}, or use a rule that trusts no row",
+                    stacklevel=5,
                 )
 
     def initial_state(self, layout: Layout, n: int) -> PyTree:

@@ -108,9 +108,10 @@ def _of_clients(rows: Rows, info: Info | None = None) -> Info:
     info = dict(info or {})
     if (rejected := info.pop("rejected", None)) is None or rows.sources_unknown:
         return info
-    if jnp.shape(rejected) != (len(rows),):
+    if jnp.shape(rejected) != (len(rows),) or jnp.asarray(rejected).dtype != bool:
         raise ValueError(
-            f'info["rejected"] needs one boolean for each of the {len(rows)} rows, got {rejected!r}'
+            f'info["rejected"] needs one boolean for each of the {len(rows)} rows, got {rejected!r}; '
+            "return a mask, such as scores > threshold, not scores or indices"
         )
     return info | {"rejected": rejected_clients(rows, jnp.asarray(rejected, bool))}
 
