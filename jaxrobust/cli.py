@@ -16,7 +16,7 @@ from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings.config import RunConfig, flag, make_config, read_config_file
 from jaxrobust.experiments.settings.grid import expand_grid, parse_shard
-from jaxrobust.experiments.store.storage import CONFIG_FILE
+from jaxrobust.experiments.store.storage import CONFIG_FILE, RESULTS_FILE, RUNS_FOLDER
 
 __all__ = ["main"]
 
@@ -78,7 +78,7 @@ def _run(
 ) -> None:
     """Train one experiment, or resume it."""
     _start_jax(distributed, coordinator, processes, process_id)
-    settings, out = _read_settings(config, out)
+    settings, out = _read_settings(config, out, _given(flags))
     if "grid" in settings:
         raise UserError(f"{config} has a [grid]; start it with jaxrobust sweep")
     run_config = make_config(settings | _given(flags))
@@ -107,7 +107,7 @@ def _sweep(
 ) -> None:
     """Train a grid of experiments, or what is missing of it."""
     _start_jax(distributed, coordinator, processes, process_id)
-    settings, out = _read_settings(config, out)
+    settings, out = _read_settings(config, out, _given(flags))
     cells, part = expand_grid(settings, _given(flags)), parse_shard(shard)
     if out is None and not dry_run:
         raise UserError("a sweep needs a folder; add --out DIR")
@@ -135,6 +135,10 @@ def _report(
     from jaxrobust.experiments.report import write_report
 
     _show_tables(folder)
+    for sweep in sorted(
+        path.parent for path in folder.glob(f"*/{RESULTS_FILE}") if (path.parent / RUNS_FOLDER).is_dir()
+    ):
+        say(f"The sweep in {sweep} is no part of this report; name its folder to report it.")
     say("Wrote" + "".join(f"\n  {path}" for path in write_report(folder, out)))
 
 
@@ -157,15 +161,17 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _read_settings(config: Path | None, out: Path | None) -> tuple[dict[str, Any], Path | None]:
+def _read_settings(
+    config: Path | None, out: Path | None, flags: dict[str, Any]
+) -> tuple[dict[str, Any], Path | None]:
     """A config's settings and the folder to write to. Users' modules beside it become importable."""
     config = config / CONFIG_FILE if config is not None and config.is_dir() else config
-    # Last on the path, so that a stray flax.py there cannot stand in for the library.
-    sys.path += [str(Path.cwd())] if config is None else [str(config.resolve().parent), str(Path.cwd())]
     if config is not None and config.suffix.lower() == ".json":
         from jaxrobust.experiments.store.repeating import stored_settings
 
-        return stored_settings(config), out
+        return stored_settings(config, flags), out
+    # Last on the path, so that a stray flax.py there cannot stand in for the library.
+    sys.path += [str(Path.cwd())] if config is None else [str(config.resolve().parent), str(Path.cwd())]
     settings = {} if config is None else read_config_file(config)
     stored_out = settings.pop("out", None)
     if stored_out is not None and not isinstance(stored_out, str):
@@ -183,6 +189,8 @@ def _start_jax(
             "--coordinator, --processes and --process-id are for several hosts; add --distributed"
         )
     _use_compilation_cache()
+    # Left to orbax, this call would put a level and a module's name before every warning.
+    logging.basicConfig(format="%(message)s")
     # orbax logs a failed write with its traceback before it raises the error, which is reported in a line.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     if sys.unraisablehook is sys.__unraisablehook__:

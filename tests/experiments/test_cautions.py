@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from jaxrobust.experiments.report.panels import arrange
+from jaxrobust.experiments.report.tables import main_tables
 from jaxrobust.experiments.runner.cautions import cautions
+from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.results import read_runs
 from tests.experiments.command_line import cli_fixture, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
@@ -138,3 +140,40 @@ def test_the_bound_is_that_of_a_round_and_of_the_rules_in_use():
     assert "5 of 10 clients" in cautions(simulate(**sampled, byzantine_per_round=5))[0]
     assert cautions(simulate(rule="fltrust", byzantine=6)) == cautions(simulate(byzantine=6)) == []
     assert "the model's state" in cautions(simulate(model="resnet", byzantine=6))[0]
+
+
+def test_rounds_that_will_be_skipped_are_told_from_those_past_the_bound():
+    (warning,) = cautions(simulate(rule="krum", clients=10, byzantine=3, dropout=0.4, rounds=40))
+    enough = 0.6**10 + 10 * 0.4 * 0.6**9  # Krum needs 9 of the 10
+    assert f"about {100 * (1 - enough):.3g}% of the rounds will be skipped" in warning
+
+
+def test_a_report_marks_skipped_rounds(tmp_path):
+    metrics = write_run(tmp_path) / "metrics.csv"
+    storage.write_csv(metrics, [row | {"skipped_rounds": 12} for row in storage.read_numbers(metrics)])
+    assert next(main_tables(arrange(read_runs(tmp_path)))).rows[0][1] == "60.0 (40% of rounds skipped)"
+
+
+@pytest.mark.parametrize("damage", ["\0\0\0", ",", "x"])
+def test_damage_in_the_middle_of_a_table_names_its_run(tmp_path, damage):
+    write_run(tmp_path)
+    weights = write_run(tmp_path, seed=1) / "weights.csv"
+    weights.write_text(weights.read_text().replace("\n7,", f"\n7,{damage}"))
+    assert sorted(run.status for run in read_runs(tmp_path)) == ["damaged", "finished"]
+
+
+def test_the_same_data_under_two_paths_share_a_table(tmp_path):
+    for seed, name in enumerate(["d.npz", "/data/d.npz"]):
+        write_run(tmp_path, seed=seed, dataset=name, versions={f"data file {name}": "ab"})
+    assert len(arrange(read_runs(tmp_path)).panels) == 1
+
+
+@pytest.mark.slow
+def test_a_run_says_that_its_start_is_stale_and_that_no_attacker_came(cli):
+    flags = "--model logistic --clients 200 --clients-per-round 3 --rounds 1"
+    cli(f"run {flags} --sparsify own.sign --out base")
+    Path("own.py").write_text(OWN + "# edited")
+    attack = "--byzantine 1 --byzantine-per-round random --attack ipm"
+    said = cli(f"run {flags} {attack} --init-from base --out run").out
+    assert "module own has changed since" in said
+    assert "no round of run held a forged row" in said

@@ -159,9 +159,11 @@ def test_the_caution_gives_the_chance_of_too_many_attackers():
     drawn = rng.permuted(np.tile(np.arange(30, dtype=np.int8), (400_000, 1)), axis=1)[:, :8]
     answering = rng.random(drawn.shape) >= 0.25
     attackers, clients = (answering & (drawn >= 24)).sum(1), answering.sum(1)
-    expected = np.mean((attackers > 1) | (2 * attackers >= np.maximum(clients, 1)))
-    [warning] = cautions(simulate(**DRAWN, dropout=0.25, rule="cge:f=1"))
-    assert float(re.search(r"about ([\d.]+)%", warning)[1]) == pytest.approx(100 * expected, abs=0.25)
+    skipped = clients <= 2
+    warnings = cautions(simulate(**DRAWN, dropout=0.25, rule="cge:f=1"))
+    shares = [float(re.search(r"about ([\d.]+)%", warning)[1]) for warning in warnings]
+    assert shares[0] == pytest.approx(100 * np.mean(skipped), abs=0.03)
+    assert shares[1:] == pytest.approx([100 * np.mean((attackers > 1) & ~skipped)], abs=0.25)
     assert cautions(simulate(**DRAWN, dropout=0.25)) == []
 
 

@@ -1,8 +1,13 @@
 import json
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
+from jaxrobust.experiments.results import load_results
+from jaxrobust.experiments.runner.training import BatchTrainer
 from jaxrobust.experiments.settings.config import make_config
 from jaxrobust.experiments.settings.resolution import resolve
 from jaxrobust.experiments.store import storage
@@ -68,3 +73,59 @@ def test_json_that_is_no_runs_config_is_explained(cli):
     Path("other.json").write_text(json.dumps({"rounds": 3}))
     assert "not written by jaxrobust" in cli("run other.json", status=1).err
     assert "no file absent.json" in cli("run absent.json", status=1).err
+
+
+def test_an_attack_that_ran_to_the_end_is_said_to_stop_there(tmp_path, capsys):
+    typed = {"byzantine": 2, "attack": "ipm", "attack_rounds": "3,11-", "rounds": 20}
+    storage.write_config(tmp_path, {"run_id": "0a", **resolve(make_config(typed)).model_dump()})
+    stored_settings(tmp_path / "config.json")
+    assert not capsys.readouterr().out
+    stored_settings(tmp_path / "config.json", {"rounds": "60"})
+    assert "add --attack-rounds 3,11-\n" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_run_is_repeated_on_its_own_files_from_any_folder(cli, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    for folder, sign in (("a", 1), ("b", -1)):
+        Path(folder).mkdir()
+        np.savez(
+            f"{folder}/d.npz",
+            x_train=x[:150],
+            y_train=x[:150, sign] > 0,
+            x_test=x[150:],
+            y_test=x[150:, sign] > 0,
+        )
+        Path(folder, "twin.py").write_text(
+            f"import jax\ndef rule(u): return jax.tree.map(lambda leaf: {sign} * leaf.mean(0), u)"
+        )
+    path = list(sys.path)
+    for folder, command in (
+        ("a", "--dataset d.npz --rule twin.rule --model logistic --rounds 3"),
+        ("b", "../a/run"),
+    ):
+        with monkeypatch.context() as here:
+            here.chdir(folder)
+            here.setattr(sys, "path", list(path))
+            assert "Warning" not in cli(f"run {command} --out run").out
+            del sys.modules["twin"]
+    assert table("b/run/metrics.csv") == table("a/run/metrics.csv")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [2, 4])
+def test_an_extension_that_was_cut_can_be_taken_back(cli, monkeypatch, rounds):
+    cli(f"run {SMALL} --rounds 2 --out run")
+    with monkeypatch.context() as patch:
+        patch.setattr(BatchTrainer, "train", Mock(side_effect=KeyboardInterrupt))
+        cli("run run --rounds 2000000 --out run", status=130)
+    assert "after round 2" in cli(f"run {SMALL} --rounds {rounds} --out run").out
+    cli(f"run {SMALL} --rounds {rounds} --out fresh")
+    assert table("run/metrics.csv") == table("fresh/metrics.csv")
+    assert load_results("run")[0]["status"] == "finished"
+
+
+def test_a_run_is_not_written_into_its_data(cli):
+    Path("texts").mkdir()
+    Path("texts/a.txt").write_text("krum median " * 500)
+    assert "lies in the data folder" in cli("run --dataset texts --model lstm --out texts/run", status=1).err

@@ -206,3 +206,13 @@ def test_users_own_stages_and_models_are_found_beside_the_config(cli, monkeypatc
     )
     cli("run project/run.toml --clients 3 --model mine.Normed --lr 0.3 --out normed")
     assert column("normed/metrics.csv", "test_accuracy")[-1] > 0.8
+
+
+def test_a_schedule_may_reach_zero_before_the_run_ends():
+    assert simulate(schedule="linear:rounds=5", rounds=20).config.schedule.startswith("linear")
+
+
+def test_an_augmentation_that_drops_the_labels_is_refused():
+    data = jr.federated.ClientData.from_indices((np.ones((2, 1)), np.ones(2)), [[0], [1]])
+    with pytest.raises(ValueError, match="return the labels"):
+        jr.federated.Sampler(batch_size=1, augment=lambda batch, key: batch[0]).draw(data, jax.random.key(0))

@@ -13,6 +13,9 @@ from sklearn.metrics import f1_score
 
 from jaxrobust.experiments.datasets import load_dataset
 from jaxrobust.experiments.results import load_results
+from jaxrobust.experiments.runner.objective import build_loss
+from jaxrobust.experiments.settings.config import make_config
+from jaxrobust.experiments.settings.resolution import resolve
 from jaxrobust.experiments.trained import load_model
 from tests.experiments.command_line import cli_fixture, column, table  # noqa: F401
 
@@ -40,6 +43,13 @@ class Worst(Regression):
 
 class Forgetful(Regression):
     metric = "mae"
+
+def as_in_keras(y_true, y_pred):
+    return y_true - 2 * y_pred
+
+def too_narrow():
+    from jaxrobust.experiments.models import Logistic
+    return Logistic(classes=5)
 
 def unclear(a, b):
     return 0.0
@@ -176,3 +186,17 @@ def test_a_language_model_beats_the_unigram_one_and_learns_the_sentence(cli, tex
 )
 def test_what_does_not_fit_a_text_is_refused(cli, text, flags, message):
     assert message in cli(f"{TEXT} {flags} --out run", status=1).err
+
+
+def test_a_loss_that_names_the_targets_first_gets_them_first(houses, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    assert build_loss("own_task.as_in_keras")(1.0, 10.0) == 8
+
+
+def test_a_model_with_too_few_logits_is_refused(cli, houses):
+    assert "5 logits for 10 classes" in cli("run --model own_task.too_narrow", status=1).err
+
+
+def test_a_file_that_says_regression_gets_a_regressions_rate(tmp_path):
+    np.savez(tmp_path / "d.npz", y_kind="regression")
+    assert resolve(make_config({"dataset": str(tmp_path / "d.npz")})).lr == 0.01

@@ -14,6 +14,7 @@ from jaxrobust.experiments.settings.config import later_defaults
 from jaxrobust.experiments.settings.syntax import without_f
 from jaxrobust.experiments.store.results import StoredRun, faults
 from jaxrobust.experiments.store.score import Score
+from jaxrobust.experiments.store.staleness import DATA
 
 HEATMAP_AXES = ("byzantine", "split")
 
@@ -188,11 +189,15 @@ def _settings(runs: Sequence[StoredRun]) -> list[Settings]:
         score: _unused([run for run in runs if run.score == score]) for score in {r.score for r in runs}
     }
     rows = []
+    data_names: dict[str, str] = {}
     for run in runs:
         settings, f = run.settings, run.settings.get("tolerate")
         rules = {key: without_f(settings[key], f) for key in ("rule", "state_rule") if key in settings}
         steps = {"local_steps": None} if settings["local_epochs"] and settings.get("local_steps") == 1 else {}
-        rows.append(blank | settings | echoes | unused[run.score] | rules | steps)
+        # The same bytes under two paths are one data set, as they are in a run's id.
+        checksum = run.versions.get(f"{DATA}{settings.get('dataset')}")
+        data = {"dataset": data_names.setdefault(checksum, settings["dataset"])} if checksum else {}
+        rows.append(blank | settings | echoes | unused[run.score] | rules | steps | data)
     return rows
 
 

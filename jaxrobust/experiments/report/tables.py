@@ -161,6 +161,10 @@ def _entry(cell: TableCell, measure: Measure, usual_seeds: int, *remarks: str) -
         said.append("1 seed" if len(cell.ended) == 1 else f"{len(cell.ended)} seeds")
     faults = ("diverged", "unfinished", "damaged")
     said += [f"{cell.count(status)} {status}" for status in faults if cell.count(status)]
+    if skipped := sum(run.metrics[-1].get("skipped_rounds", 0) for run in cell.ended):
+        said.append(
+            f"{100 * skipped / sum(run.config['rounds'] for run in cell.ended):.3g}% of rounds skipped"
+        )
     return measure.text(*cell.spread(measure.column)) + (f" ({', '.join(said)})" if said else "")
 
 

@@ -4,7 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import jaxrobust as jr
+from jaxrobust.core.components.bounds import check_bounds
+from jaxrobust.core.components.component import Component
+from jaxrobust.core.components.context import Context
 from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.settings import catalogue, cohorts
 from jaxrobust.experiments.settings.catalogue import Choice
@@ -75,15 +80,32 @@ def _bounds_at_risk(rule: str, settings: cohorts.Settings) -> Iterator[str]:
     )
     sizes = range(1, drawn + 1)
     chances = stats.binom.pmf(sizes, drawn, 1 - settings["dropout"])
-    for limits in zip(*(_limits(chain, size) for size in sizes), strict=True):
+    by_size = [list(_limits(chain, size)) for size in sizes]
+    runs = np.array([all(map(_admits, chain, (limit.rows for limit in limits))) for limits in by_size])
+    if (skipped := float(chances @ ~runs) + settings["dropout"] ** drawn) * settings["rounds"] >= 0.5:
+        yield (
+            f"about {100 * skipped:.3g}% of the rounds will be skipped, as too few clients answer for {rule}; "
+            "draw more clients, or lower f or --dropout"
+        )
+    for limits in zip(*by_size, strict=True):
         mosts = [limit.most if limit.most < limit.rows else drawn for limit in limits]
-        risk = float(chances @ stats.hypergeom.sf(mosts, pool, bad, sizes))
+        risk = float((chances * runs) @ stats.hypergeom.sf(mosts, pool, bad, sizes))
         if risk * settings["rounds"] >= 0.5:
             stage, _, most, remedy = limits[-1]
             yield (
                 f"{stage} is past its bound in about {100 * risk:.3g}% of the rounds, which hold more Byzantine "
                 f"clients than it tolerates ({most} in a full round); {remedy}"
             )
+
+
+def _admits(choice: Choice, rows: int) -> bool:
+    if not issubclass(kind := _component(choice), Component) or kind is not choice.factory:
+        return True
+    try:
+        check_bounds(kind(**choice.arguments), Context(choice.name, (), {}), rows)
+    except ValueError:
+        return False
+    return True
 
 
 def _limits(chain: list[Choice], rows: int) -> Iterator[_Limit]:

@@ -10,7 +10,7 @@ import jax
 from jaxrobust.experiments.models.weights import fitted
 from jaxrobust.experiments.settings.config import RunConfig, make_config
 from jaxrobust.experiments.settings.resolution import resolve, run_id
-from jaxrobust.experiments.store import models
+from jaxrobust.experiments.store import models, staleness, storage
 
 PRETRAINED_FOLDER = "pretrained"
 
@@ -57,4 +57,7 @@ def _read(path: Path, changed: int, leaves: tuple[Any, ...], structure: Any, enc
             *notes,
             f"{path} was trained on data with another scale, other columns or other tokens than this run's",
         ]
+    if path.is_dir():
+        stale = staleness.changed_sources([(path, storage.read_config(path))])[0]
+        notes = [*notes, *(f"{name} has changed since {path} was trained" for name in stale)]
     return Initial((params, model_state), notes)

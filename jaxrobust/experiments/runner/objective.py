@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrobust.core.components.callables import parameters
 from jaxrobust.experiments.settings import catalogue
 from jaxrobust.experiments.settings.catalogue import accepts, look_up
 from jaxrobust.experiments.settings.syntax import parse_stage
 from jaxrobust.experiments.store.score import Score
 from jaxrobust.experiments.tasks import Regression, Task
+
+_TARGET_NAMES = ("targets", "target", "labels", "label", "y_true", "y")
 
 
 class Metric(NamedTuple):
@@ -46,7 +49,10 @@ def build_task(text: str) -> Task:
 @functools.cache
 def build_loss(text: str) -> Callable[..., Any]:
     choice = look_up(catalogue.LOSS, parse_stage(text))
-    return functools.partial(choice.factory, **choice.arguments)
+    loss = functools.partial(choice.factory, **choice.arguments)
+    if next(iter(parameters(loss)), None) in _TARGET_NAMES:  # the order of Keras and scikit-learn
+        return lambda outputs, targets: loss(targets, outputs)
+    return loss
 
 
 def build_metric(text: str, task: Task) -> Metric:

@@ -29,6 +29,7 @@ from jaxrobust.experiments.settings.syntax import parse_rounds
 from jaxrobust.experiments.settings.training import Algorithm
 from jaxrobust.experiments.store.models import Description
 from jaxrobust.experiments.store.score import Score
+from jaxrobust.experiments.tasks import Classification, NextToken
 from jaxrobust.federated.batching import shapes_of
 from jaxrobust.sparsify.budget import declared_bytes
 
@@ -98,7 +99,24 @@ class SimulatedRun:
         if self.config.dropout:
             # Under a mask a broken bound only skips the round, and one that a full round breaks would skip all.
             self._trace(dataclasses.replace(own, sampler=dataclasses.replace(own.sampler, dropout=0.0)))
-        return self._trace(own)
+        jaxpr = self._trace(own)
+        self._check_outputs()
+        return jaxpr
+
+    def _check_outputs(self) -> None:
+        """A label past the last logit gives a loss of NaN, which would pass for divergence."""
+        if (
+            self.config.loss
+            or "." not in self.config.model
+            or type(self.network.task) not in (Classification, NextToken)
+        ):
+            return
+        outputs = jax.eval_shape(self.network.outputs, *self.model_shapes, self.dataset.train.x[:1]).shape[-1]
+        if outputs < self.dataset.classes:
+            raise Impossible(
+                f"the model gives {outputs} logits for {self.dataset.classes} classes; "
+                "give it a parameter `classes`, which the run fills in"
+            )
 
     def _trace(self, settings: program.Program) -> Any:
         cell, examples = shapes_of((self.cell._replace(program=settings), self.dataset.train))

@@ -1,8 +1,11 @@
 """The data and the other files that a config names."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxrobust.experiments.data.datasets import DATASETS, OPTIONS, Dataset, load_dataset
 from jaxrobust.experiments.errors import UserError
@@ -22,6 +25,18 @@ def data_options(config: RunConfig) -> dict[str, Any]:
 
 def dataset_of(config: RunConfig) -> Dataset:
     return _load_dataset(config.dataset, **data_options(config))
+
+
+def declared_task(config: RunConfig) -> str | None:
+    """What an .npz says of itself, without loading its examples. Its reader reports any fault."""
+    if not config.dataset.lower().endswith(".npz"):
+        return None
+    with (
+        contextlib.suppress(Exception),
+        np.load(identity.data_path(config.dataset, config.data_dir)) as arrays,
+    ):
+        return str(arrays["y_kind"].astype(str).item()).lower()
+    return None
 
 
 def named_files(config: RunConfig) -> dict[str, Path]:

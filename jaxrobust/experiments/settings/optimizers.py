@@ -37,6 +37,7 @@ _RANGES: dict[str, dict[str, float]] = {
     "trust_coefficient": {"above": 0, "below": math.inf},
 }
 _MOST_ROUNDS_CHECKED = 10_000
+_ROUNDING = 1e-6  # A fall to zero can end just below it.
 
 
 def check_optimizer(name: str, factory: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -57,7 +58,7 @@ def check_schedule(name: str, schedule: Callable[..., Any], rounds: int) -> None
     """Refuse a schedule that would make the learning rate negative or not finite within the run."""
     indices = np.linspace(0, rounds - 1, min(rounds, _MOST_ROUNDS_CHECKED)).astype(np.int32)
     factors = np.asarray(jax.jit(jax.vmap(lambda index: schedule(index)))(indices))
-    for index in np.flatnonzero(~(np.isfinite(factors) & (factors >= 0)))[:1]:
+    for index in np.flatnonzero(~(np.isfinite(factors) & (factors >= -_ROUNDING)))[:1]:
         raise ValueError(
             f"the schedule {name} multiplies the learning rate by {factors[index]:g} in round "
             f"{indices[index] + 1}; choose arguments that keep this finite and at least 0"

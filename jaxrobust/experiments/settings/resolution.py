@@ -175,5 +175,7 @@ def _choose_algorithm(config: RunConfig) -> dict[str, Any]:
 
 def _choose_rate(config: RunConfig) -> dict[str, Any]:
     """Squared error curves far more than cross-entropy, and at the usual rate the default model diverges on it."""
-    is_regression = files.data_options(config)["task"] == "regression"
-    return {"lr": _REGRESSION_RATE} if is_regression and "lr" not in config.model_fields_set else {}
+    if "lr" in config.model_fields_set:
+        return {}
+    task = files.data_options(config)["task"] or files.declared_task(config)
+    return {"lr": _REGRESSION_RATE} if task == "regression" else {}

@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.settings import cohorts
+from jaxrobust.experiments.settings import cohorts, files
 from jaxrobust.experiments.settings.config import RunConfig
+from jaxrobust.experiments.settings.resolution import NONE
 from jaxrobust.experiments.store import checkpoints, models, provenance, repeating, staleness, storage
 from jaxrobust.experiments.store.locks import FolderInUse, locked
 from jaxrobust.experiments.store.rounds import RoundRecord, read_rounds, write_rounds
@@ -93,17 +94,21 @@ class Journal:
     def _check_vacant(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder} is a file; give --out a folder")
+        for setting, path in files.named_files(self.config).items():
+            if setting != "init_from" and self.folder.resolve().is_relative_to(path.resolve()):
+                raise UserError(
+                    f"{self.folder} lies in the data folder {path}, and would change it; choose an --out elsewhere"
+                )
         for name in (*_RESULTS, storage.RESULTS_FILE):
             if (self.folder / name).exists():
                 raise UserError(f"{self.folder} holds {name}, which is not this run's; choose another --out")
 
     def _check_longer(self, stored: Mapping[str, Any]) -> None:
-        if not (self._alone and repeating.is_longer(stored, self.config)):
+        if not (self._alone and repeating.is_longer(self.folder, stored, self.config)):
             changes = "; ".join(repeating.differences(stored, self.config))
             remedy = "choose another --out" + ("" if changes else ", or add --retrain-stale")
-            raise UserError(
-                f"{self.folder} holds another run ({changes or 'the data file has changed'}); {remedy}"
-            )
+            otherwise = "the data file has changed, or its config.json was edited"
+            raise UserError(f"{self.folder} holds another run ({changes or otherwise}); {remedy}")
         reason = repeating.why_not_longer(stored, self.config)
         if (
             self.folder.resolve().parent.parent / storage.RESULTS_FILE
@@ -246,6 +251,14 @@ class Journal:
             say(
                 f"{self.folder} has no detection figures, as {rounds - len(records)} of its rounds were trained "
                 "without a record of rejections. To get them, train it again in another folder."
+            )
+        if (
+            self.config.attack != NONE
+            and len(records) == rounds
+            and not any(one.attackers for one in records)
+        ):
+            say(
+                f"Warning: no round of {self.folder} held a forged row, so its figures are those of no attack."
             )
         first = cohorts.first_byzantine(self.config.model_dump())
         held = [record for record in records if max(record.present, default=-1) >= first]

@@ -9,25 +9,61 @@ from typing import Any
 
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
+from jaxrobust.experiments.settings import identity
 from jaxrobust.experiments.settings.config import SETTINGS, RunConfig, make_config, with_known_keys
 from jaxrobust.experiments.settings.resolution import resolve, run_id
 from jaxrobust.experiments.settings.syntax import format_rounds, parse_rounds, without_f
-from jaxrobust.experiments.store import staleness, storage
+from jaxrobust.experiments.store import models, provenance, staleness, storage
 
 _FOLLOW_THE_ROUNDS = ("rounds", "eval_every", "attack_rounds", "schedule")
 
 
-def stored_settings(path: Path) -> dict[str, Any]:
-    """The settings that give the run in this config.json. The modules that it used become importable."""
+def stored_settings(path: Path, flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The settings that give the run in this config.json, for `flags` to override. Its modules become importable."""
     if not path.is_file():
         raise UserError(f"there is no file {path}; name a run's config.json, or a TOML file")
     stored = storage.read_config_json(path)
     make_importable(path.parent)
-    if (path.parent / storage.CONFIG_FILE).exists():
-        for name in staleness.changed_sources([(path.parent, stored)])[0]:
-            say(f"Warning: {name} has changed since {path} was written, so this is not the same run.")
+    sys.path += [str(path.resolve().parent), str(Path.cwd())]
+    flags = flags or {}
     given = {key: value for key, value in stored.items() if key not in storage.NOT_SETTINGS}
-    return _without_derived(with_known_keys(given, SETTINGS))
+    given |= {} if "data_dir" in flags else _recorded_data(path.parent, stored)
+    settings = _without_derived(with_known_keys(given, SETTINGS))
+    changed = []
+    with contextlib.suppress(UserError):  # The command itself goes on to report faults in its settings.
+        config = resolve(make_config(settings | dict(flags)))
+        changed += provenance.edited(stored, config)  # The files that it found need not be those on record.
+        if "attack_rounds" not in flags and stored.get("attack_rounds"):
+            _warn_of_ending_attack(stored, config.rounds)
+    if (path.parent / storage.CONFIG_FILE).exists():
+        changed += staleness.changed_sources([(path.parent, stored)])[0]
+    for name in dict.fromkeys(changed):
+        say(f"Warning: {name} has changed since {path} was written, so this is not the same run.")
+    return settings
+
+
+def _recorded_data(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
+    """The paths of the run's data, where its names for them lead elsewhere from the working folder."""
+    sources, paths = staleness.recorded(folder), {}
+    for setting in ("dataset", "test_data"):
+        source = sources.get(f"{staleness.DATA}{stored.get(setting)}")
+        if (
+            source
+            and source.path.exists()
+            and identity.data_path(stored[setting], stored.get("data_dir")).resolve() != source.path
+        ):
+            paths[setting] = str(source.path)
+    return paths
+
+
+def _warn_of_ending_attack(stored: Mapping[str, Any], rounds: int) -> None:
+    """A config holds `11-` as `11-20`, so it cannot say whether the attack was meant to go on."""
+    *earlier, (start, end) = parse_rounds(stored["attack_rounds"], stored["rounds"])
+    if end == stored["rounds"] < rounds:
+        open_ended = ",".join([*([format_rounds(earlier)] if earlier else []), f"{start}-"])
+        say(
+            f"Warning: the attack ends with round {end}, as stored. To keep it on, add --attack-rounds {open_ended}"
+        )
 
 
 def make_importable(folder: Path) -> None:
@@ -60,19 +96,31 @@ def differences(stored: Mapping[str, Any], config: RunConfig) -> list[str]:
     ]
 
 
-def is_longer(stored: Mapping[str, Any], config: RunConfig) -> bool:
-    """Whether `config` is the stored run with more rounds, and whatever follows from their number."""
+def is_longer(folder: Path, stored: Mapping[str, Any], config: RunConfig) -> bool:
+    """Whether `config` is the stored run with more rounds than it has trained, and what follows from their number."""
     as_stored = config.model_copy(update={key: stored.get(key) for key in _FOLLOW_THE_ROUNDS})
-    return bool(run_id(as_stored) == stored["run_id"] and config.rounds > stored["rounds"])
+    if run_id(as_stored) != stored["run_id"] or config.rounds == stored["rounds"]:
+        return False
+    if config.rounds > stored["rounds"]:
+        return True
+    done = max((row["round"] for row in storage.read_metrics(folder, stored["rounds"])), default=0)
+    # As many as it has trained will do if it ended there once, before it was given more.
+    ended = (folder / models.FILES["final"]).exists() and models.read(
+        folder / models.FILES["final"]
+    ).round == done
+    return bool(done) and config.rounds > done - ended
 
 
 def why_not_longer(stored: Mapping[str, Any], config: RunConfig) -> str | None:
     """What would have gone differently in the rounds already trained."""
-    done = stored["rounds"]
+    done = min(stored["rounds"], config.rounds)
     if stored["schedule"] != config.schedule:
         return f"its learning rate followed {stored['schedule']}, and would have followed {config.schedule}"
     ranges = parse_rounds(config.attack_rounds or "1-", config.rounds)
-    so_far = [(start, min(end, done)) for start, end in ranges if start <= done]
-    if so_far != parse_rounds(stored["attack_rounds"] or "1-", done):
+    so_far, then = (
+        [(start, min(end, done)) for start, end in one if start <= done]
+        for one in (ranges, parse_rounds(stored["attack_rounds"] or "1-", stored["rounds"]))
+    )
+    if so_far != then:
         return f"its attack would have fallen in other rounds ({format_rounds(ranges)})"
     return None

@@ -6,6 +6,7 @@ import glob
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,6 +30,7 @@ PARTIAL_SUFFIX = ".partial"
 NOT_SETTINGS = ("format_version", "run_id", "versions", "score")
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NO_NUMBER = re.compile(r'[^0-9e.,+\- "naif]', re.IGNORECASE)
 
 
 class Damaged(UserError):
@@ -94,6 +96,9 @@ def whole_lines(path: Path) -> list[str]:
     lines = text.rstrip("\n").split("\n")
     if not text.endswith("\n") or len(lines) < 2:
         raise Damaged(f"{path} is damaged (it is cut short)")
+    body = [line for line in lines[1:] if line.strip()]
+    if _NO_NUMBER.search("".join(body)) or len({line.count(",") for line in body}) > 1:
+        raise Damaged(f"{path} is damaged (a line is no row of numbers)")
     return lines
 
 
