@@ -63,6 +63,17 @@ def _is_mask(old: Array, reports: Array) -> Array:
     return is_huge & (2 * jnp.sum(reports == old[None], axis=0) > len(reports))
 
 
+def _origin(old: Array) -> Array:
+    return jnp.where(jnp.isfinite(old), old, 0)
+
+
+def _pulls_towards_zero(rule: stages.Stage, reports: PyTree) -> bool:
+    """As a rule does that clips, or whose memory starts afresh."""
+    stack = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32), reports)
+    memory = jax.eval_shape(lambda: rule.initial_state(*Layout.of(stack)))
+    return not rule.moves_with_data or bool(jax.tree.leaves(memory))
+
+
 def next_model_state(rule: stages.Stage, before: PyTree, reports: PyTree, keywords: dict[str, Any]) -> PyTree:
     """Statistics skip the optimiser and have a rule of their own, so that a variance stays positive.
 
@@ -70,18 +81,14 @@ def next_model_state(rule: stages.Stage, before: PyTree, reports: PyTree, keywor
     """
     if all(map(is_key, jax.tree.leaves(before))):
         return before
-    # Clipping and memories pull towards zero, so such a rule gets the changes, and pulls towards the old state.
-    floats = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), before)
-    memory = jax.eval_shape(
-        lambda: rule.initial_state(Layout.of_update(floats), len(jax.tree.leaves(reports)[0]))
-    )
-    sees_changes = not rule.moves_with_data or bool(jax.tree.leaves(memory))
+    sees_changes = _pulls_towards_zero(rule, reports)  # it then pulls towards the old state
 
     def as_rows(old: Array, new: Array) -> Array | None:
-        if is_key(old) or not is_float(old.dtype):
-            return None if is_key(old) else _changes(old[None], new)
-        origin = jnp.where(jnp.isfinite(old), old, 0)[None]
-        return jnp.where(_is_mask(old, new)[None], 0, new - origin if sees_changes else new)
+        if is_key(old):
+            return None
+        if not is_float(old.dtype):
+            return _changes(old[None], new)
+        return jnp.where(_is_mask(old, new)[None], 0, new - _origin(old)[None] if sees_changes else new)
 
     stack = jax.tree.map(as_rows, before, reports)
     result, _, info = stages.step(rule, stack, rule.initial_state(*Layout.of(stack)), keywords)
@@ -93,8 +100,7 @@ def next_model_state(rule: stages.Stage, before: PyTree, reports: PyTree, keywor
         if not is_float(old.dtype):
             return _restored(old, new, next(results))
         value = next(results).astype(old.dtype)
-        value = jnp.where(jnp.isfinite(old), old, 0) + value if sees_changes else value
-        return jnp.where(_is_mask(old, new), old, value)
+        return jnp.where(_is_mask(old, new), old, _origin(old) + value if sees_changes else value)
 
     after = jax.tree.map(restored, before, reports)
     return where_tree(info["skipped"], before, after) if "skipped" in info else after

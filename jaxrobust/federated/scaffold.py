@@ -14,6 +14,7 @@ from jaxrobust.core.components.results import Info
 from jaxrobust.core.components.stages import Stage, as_rule
 from jaxrobust.core.numerics import safe_divide
 from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.federated.arguments import count_clients
 from jaxrobust.federated.clients import client_ids
 from jaxrobust.federated.optimizers import is_noisy, step_size
 from jaxrobust.federated.phases import Round
@@ -84,7 +85,7 @@ class Scaffold(Round):
     ) -> RoundState:
         state = super().init(params, batches, model_state=model_state, population=population)
         layout = Layout.of_update(state.params).widened()
-        population = population or len(jax.tree.leaves(batches)[0])
+        population = population or count_clients(batches)
         controls = {"control": layout.zeros(), "client_controls": layout.zeros(population)}
         clients = {"forgers": jnp.zeros(population, bool), "weights": jnp.zeros(population)}
         self._check_plain_sgd()

@@ -66,12 +66,7 @@ class ModelRule:
         """
         pairs = {client: arrays and _as_reals(arrays) for client, arrays in trained.items()}
         new = self._step(_as_reals(model), pairs, server_model and _as_reals(server_model), context)
-        return new and {
-            name: np.ascontiguousarray(value).view(model[name].dtype)[..., 0]
-            if _is_complex(model[name])
-            else value
-            for name, value in new.items()
-        }
+        return new and _from_reals(new, model)
 
     def _step(
         self,
@@ -260,6 +255,14 @@ def _as_reals(model: Model) -> Model:
     return {
         name: np.stack([value.real, value.imag], axis=-1) if _is_complex(value) else value
         for name, value in model.items()
+    }
+
+
+def _from_reals(reals: Model, like: Model) -> Model:
+    return reals | {
+        name: np.ascontiguousarray(reals[name]).view(old.dtype)[..., 0]
+        for name, old in like.items()
+        if _is_complex(old)
     }
 
 

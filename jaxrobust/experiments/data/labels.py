@@ -74,7 +74,7 @@ def may_be_quantity(x: np.ndarray, y: np.ndarray) -> bool:
 def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
     """A class that only the test examples have can be meant, but a numbering of their own cannot."""
     known, tested = np.unique(train), np.unique(test)
-    unseen = np.mean(~np.isin(test, known))
+    unseen = float(np.mean(~np.isin(test, known)))
     if not unseen:
         return
     message = (
@@ -82,8 +82,7 @@ def check_agreement(name: str, train: np.ndarray, test: np.ndarray) -> None:
         f"{unseen:.1%} of the test examples have a label that no training example has, such as "
         f"{np.setdiff1d(tested, known)[0]}; number both alike, or {_AS_STORED} if this is meant"
     )
-    # Where classes are small, chance alone leaves many of them out of the training examples.
-    if is_shifted(train, test) or (unseen > 0.4 and len(train) > 5 * len(known)):
+    if is_shifted(train, test) or is_beyond_chance(unseen, len(train), len(known)):
         raise UserError(message)
     _log.warning("Warning: %s.", message)
 
@@ -109,6 +108,11 @@ def renumbering(values: np.ndarray) -> str:
         f"the labels {values[0]} to {values[-1]} become the classes 0 to {len(values) - 1}, which a "
         f"backdoor's target refers to; to keep their numbers, {_AS_STORED}"
     )
+
+
+def is_beyond_chance(unseen: float, examples: int, classes: int) -> bool:
+    """Of the share of test labels that training lacks. Where classes are small, chance alone leaves many out."""
+    return unseen > 0.4 and examples > 5 * classes
 
 
 def is_shifted(train: np.ndarray, test: np.ndarray) -> bool:

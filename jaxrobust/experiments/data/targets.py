@@ -112,8 +112,7 @@ def check_labels(name: str, train: np.ndarray, test: np.ndarray) -> None:
             f"{message}, since they run from {known[0]:g} to {known[-1]:g} in training and from {test.min():g} "
             f"to {test.max():g} in the test"
         )
-    # Where classes are small, chance alone leaves many of them out of the training examples.
-    if unseen > 0.4 and len(test) > 4 and len(train) > 5 * len(known):
+    if len(test) > 4 and labels.is_beyond_chance(float(unseen), len(train), len(known)):
         raise UserError(message)
     _log.warning("Warning: %s.", message)
 

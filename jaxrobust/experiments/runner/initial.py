@@ -31,9 +31,8 @@ class Initial(NamedTuple):
 def clean_run(config: RunConfig, out: Path) -> tuple[RunConfig, Path]:
     """The resolved settings of a run's pretraining, and its folder within that of the run or of its sweep."""
     kept = {key: value for key, value in config.model_dump().items() if key not in _OF_ATTACK_AND_DEFENCE}
-    if (
-        config.split == "natural" and config.attacker_data == "shared"
-    ):  # Those attackers are none of the data's clients.
+    if config.split == "natural" and config.attacker_data == "shared":
+        # Those attackers are none of the data's clients.
         kept["clients"] -= config.byzantine
         kept["clients_per_round"] = min(kept["clients_per_round"], kept["clients"])
     schedule = re.sub(rf":rounds={config.rounds}(?=:|$)", "", config.schedule)

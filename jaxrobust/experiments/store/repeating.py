@@ -24,7 +24,7 @@ def stored_settings(path: Path, flags: Mapping[str, Any] | None = None) -> dict[
         raise UserError(f"there is no file {path}; name a run's config.json, or a TOML file")
     stored = storage.read_config_json(path)
     make_importable(path.parent)
-    sys.path += [str(path.resolve().parent), str(Path.cwd())]
+    sys.path += [str(path.resolve().parent), str(Path.cwd())]  # After the run's own, which come first.
     flags = flags or {}
     given = {key: value for key, value in stored.items() if key not in storage.NOT_SETTINGS}
     given |= {} if "data_dir" in flags else _recorded_data(path.parent, stored)
@@ -104,11 +104,11 @@ def is_longer(folder: Path, stored: Mapping[str, Any], config: RunConfig) -> boo
     if config.rounds > stored["rounds"]:
         return True
     done = max((row["round"] for row in storage.read_metrics(folder, stored["rounds"])), default=0)
+    if config.rounds != done:
+        return 0 < done < config.rounds
     # As many as it has trained will do if it ended there once, before it was given more.
-    ended = (folder / models.FILES["final"]).exists() and models.read(
-        folder / models.FILES["final"]
-    ).round == done
-    return bool(done) and config.rounds > done - ended
+    final = folder / models.FILES["final"]
+    return final.exists() and models.read(final).round == done
 
 
 def why_not_longer(stored: Mapping[str, Any], config: RunConfig) -> str | None:

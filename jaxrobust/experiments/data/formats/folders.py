@@ -9,7 +9,7 @@ from jaxrobust.experiments.data import files
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.errors import UserError
 
-_VALIDATION = ("val", "valid", "validation")
+VALIDATION = ("val", "valid", "validation")
 
 
 class Part(NamedTuple):
@@ -30,7 +30,7 @@ def parts(
         held.append(part(files.existing(options.test_data, options.data_dir, "--test-data")))
     if not path.is_dir():
         return part(path), held[0] if held else None, ()
-    held += [part(folder) for names in (["test"], _VALIDATION) if (folder := files.subfolder(path, *names))]
+    held += [part(folder) for names in (["test"], VALIDATION) if (folder := files.subfolder(path, *names))]
     notes = [
         f"the folder {other.path.name} is left out; the test part is {held[0].path}, and the validation part "
         "is --validation-fraction of the training data"
@@ -45,7 +45,7 @@ def parts(
             f"every file of {whole.path} is held out, as {held[0].path} is; keep the training files apart, in "
             "a folder train"
         )
-    if held and (len(kept) < len(whole.sources) or held[0].path.name.lower() in _VALIDATION):
+    if held and (len(kept) < len(whole.sources) or held[0].path.name.lower() in VALIDATION):
         notes.append(f"{held[0].path} is the test part, and is not trained on")
     _check_names(whole.path, kept, options)
     return Part(whole.path, kept), held[0] if held else None, tuple(notes)
@@ -58,7 +58,7 @@ def _check_names(folder: Path, sources: list[Path], options: Options) -> None:
             (file for file in sources if re.search(rf"(^|^my|[ ._-])({word})[\d._-]*$", file.stem.lower())),
             None,
         )
-        for word in ("train|training", "test|testing", "|".join(_VALIDATION))
+        for word in ("train|training", "test|testing", "|".join(VALIDATION))
     )
     if train and (other := test or validation):
         raise UserError(

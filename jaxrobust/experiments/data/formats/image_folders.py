@@ -16,6 +16,7 @@ import numpy as np
 from jaxrobust.experiments.data import files, holdout, limits, pictures, targets
 from jaxrobust.experiments.data.examples import CLASSIFICATION, Dataset, Examples
 from jaxrobust.experiments.data.formats import readers
+from jaxrobust.experiments.data.formats.folders import VALIDATION
 from jaxrobust.experiments.data.options import Options
 from jaxrobust.experiments.data.scaling import pixel_scale, standardise
 from jaxrobust.experiments.errors import UserError
@@ -37,7 +38,7 @@ SUFFIXES = (
     ".pbm",
 )
 _NOTES = (".txt", ".csv", ".json", ".md", ".xml")
-_PARTS = {"train": ("train", "training"), "test": ("test", "testing"), "val": ("val", "valid", "validation")}
+_PARTS = {"train": ("train", "training"), "test": ("test", "testing"), "val": VALIDATION}
 _ANNOTATIONS = "val_annotations.txt"
 _DARK = 16  # What 12 bits reach, on the scale that has 16 bits end at 255.
 
