@@ -208,6 +208,7 @@ def test_users_own_stages_and_models_are_found_beside_the_config(cli, monkeypatc
     assert column("normed/metrics.csv", "test_accuracy")[-1] > 0.8
 
 
+@pytest.mark.optimised  # only then does the fall end below zero
 def test_a_schedule_may_reach_zero_before_the_run_ends():
     assert simulate(schedule="linear:rounds=5", rounds=20).config.schedule.startswith("linear")
 
