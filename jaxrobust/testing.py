@@ -140,9 +140,9 @@ def check_rule(
     """Raises an AssertionError that lists every case in which `rule` breaks its promise.
 
     Among `n` rows, `f` hold NaN, infinities or every power of ten up to 1e38, first and last, and NaN or 1e8 in
-    every place between. A rule that
-    `moves_with_data` also gets them with a common offset of 1e4. The result must keep the stack's tree and dtype,
-    and have a finite gradient. A rule with state takes a clean step after each hostile one.
+    every place between. A rule that `moves_with_data` also gets them with a common offset of 1e4. The result must
+    keep the stack's tree and dtype, and have a finite gradient. A rule with state takes a clean step after each
+    hostile one.
 
     A component declares `f`, `promise` and `moves_with_data`. For a plain callable or a chain, pass those that
     differ from "near" and True, or from the last stage's. Where no stage has an `f`, it is (n - 1) // 4,
