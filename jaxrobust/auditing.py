@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust.attacks.adaptive import Optimize, TunedALIE, TunedIPM
+from jaxrobust.attacks.adaptive import TunedALIE, TunedIPM
 from jaxrobust.attacks.fang import FangKrum, FangTrimmedMean
 from jaxrobust.attacks.faults import Constant, Gaussian
+from jaxrobust.attacks.gradient_ascent import Optimize
 from jaxrobust.attacks.mimic import AutoMimic, Mimic
 from jaxrobust.attacks.min_max import AntiCGE, MinMax, MinSum
 from jaxrobust.attacks.search import why_no_derivative

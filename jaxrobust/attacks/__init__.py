@@ -4,7 +4,7 @@ An update attack takes the honest updates that it knows. In the formulas, $\mu$ 
 coordinate-wise standard deviation, and $b$ is the forged update.
 """
 
-from jaxrobust.attacks.adaptive import Optimize, TunedALIE, TunedIPM, optimize, tuned_alie, tuned_ipm
+from jaxrobust.attacks.adaptive import TunedALIE, TunedIPM, tuned_alie, tuned_ipm
 from jaxrobust.attacks.backdoors import (
     Backdoor,
     BoostedBackdoor,
@@ -24,6 +24,7 @@ from jaxrobust.attacks.fake_clients import MPAF, PoisonedFL, mpaf
 from jaxrobust.attacks.fang import FangKrum, FangTrimmedMean, fang_krum, fang_trimmed_mean
 from jaxrobust.attacks.faults import Constant, Gaussian, constant, gaussian
 from jaxrobust.attacks.flips import BitFlip, LabelFlip, bit_flip, label_flip
+from jaxrobust.attacks.gradient_ascent import Optimize, optimize
 from jaxrobust.attacks.iba import IBA, GeneratedTrigger
 from jaxrobust.attacks.learnt import A3FL, CerP, LearntBackdoor, current_trigger
 from jaxrobust.attacks.lookahead import Lookahead, LookaheadBackdoor
