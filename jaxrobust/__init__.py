@@ -28,6 +28,7 @@ __all__ = [
     "engine",
     "experiments",
     "federated",
+    "fit_rule",
     "flatten",
     "gossip",
     "norms",
@@ -42,6 +43,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jaxrobust import experiments, federated, gossip
+    from jaxrobust.fitting import fit_rule
     from jaxrobust.integrations.optax import as_optax
 else:
 
@@ -49,6 +51,6 @@ else:
         # These need optax, which `import jaxrobust` does not load.
         if name in ("experiments", "federated", "gossip"):
             return importlib.import_module(f"jaxrobust.{name}")
-        if name == "as_optax":
-            return importlib.import_module("jaxrobust.integrations.optax").as_optax
+        if home := {"as_optax": "integrations.optax", "fit_rule": "fitting"}.get(name):
+            return getattr(importlib.import_module(f"jaxrobust.{home}"), name)
         raise AttributeError(f"module 'jaxrobust' has no attribute {name!r}")
