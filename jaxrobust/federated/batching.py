@@ -124,6 +124,14 @@ class RunBatcher:
         trees = [*trees, *[trees[0]] * (self.width - len(trees))]
         return jax.tree.map(lambda *leaves: _place(leaves, self._sharding(self._spec)), *trees)
 
+    def shared_shapes(self, tree: Any) -> Any:
+        """What `share` would give, as far as a compilation needs to know."""
+        return _on(self._sharding(PartitionSpec()), shapes_of(tree))
+
+    def stacked_shapes(self, shapes: Any) -> Any:
+        """The shapes of a batch's result, with the place on the devices that it will have."""
+        return _on(self._sharding(self._spec), shapes)
+
     def unstack(self, tree: Any) -> list[Any]:
         """Each run's part of `tree`, padding included, as NumPy arrays on every host."""
         tree = jax.tree.map(fetch, tree)
@@ -156,7 +164,7 @@ class RunBatcher:
             lambda leaf, *rows: _with_rows(leaf, dict(zip(parts, rows, strict=True))), tree, *parts.values()
         )
 
-    def map(self, run: Callable[..., Any]) -> Callable[..., Any]:
+    def map(self, run: Callable[..., Any], compiler_options: dict[str, Any] | None = None) -> Any:
         """Jits `run(inputs, *shared)` so that it takes the stacked inputs of a batch."""
 
         def on_device(stacked: Any, shared: tuple[Any, ...]) -> Any:
@@ -173,7 +181,8 @@ class RunBatcher:
                 mapped, mesh=self.mesh, in_specs=specs, out_specs=self._spec, check_vma=False
             )
         return jax.jit(
-            functools.wraps(run, ("__name__",), ())(lambda stacked, *shared: mapped(stacked, shared))
+            functools.wraps(run, ("__name__",), ())(lambda stacked, *shared: mapped(stacked, shared)),
+            compiler_options=compiler_options,
         )
 
     @property
@@ -185,6 +194,13 @@ class RunBatcher:
             single: Sharding = make_single_device_sharding(self.mesh.devices.item())
             return single
         return NamedSharding(self.mesh, spec)
+
+
+def _on(sharding: Sharding, shapes: Any) -> Any:
+    return jax.tree.map(
+        lambda one: jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=sharding, weak_type=one.weak_type),
+        shapes,
+    )
 
 
 def _is_at_hand(array: jax.Array) -> bool:

@@ -92,9 +92,11 @@ def terminate(cli, command, round_):
         assert "Stopped by SIGTERM" in cli(command, status=143).err
 
 
-# The config is written first. Each evaluation then writes the checkpoint's seal, the weights, the metrics and the
-# progress, which the first also writes before its tables.
-@pytest.mark.parametrize(("write", "resumed"), [(0, 0), (2, 0), (5, 0), (6, 2), (7, 2), (9, 2), (16, 6)])
+# The config is written first. Each evaluation then writes the checkpoint and its seal, the weights, the metrics and
+# the progress, which the first also writes before its tables.
+@pytest.mark.parametrize(
+    ("write", "resumed"), [(0, 0), (1, 0), (3, 0), (6, 0), (7, 2), (8, 2), (9, 2), (11, 2), (20, 6)]
+)
 def test_a_run_stopped_in_any_write_resumes_to_the_same_files(cli, same_as_left_alone, write, resumed):
     with pytest.MonkeyPatch.context() as patch:
         fail_at_write(patch, write, KeyboardInterrupt())
@@ -250,6 +252,10 @@ def test_a_second_process_is_turned_away(cli):
     assert contents("run") == before
 
 
+WITH_ORBAX = """
+from jaxrobust.experiments.store import checkpoints
+checkpoints._MOST_PACKED_BYTES = 0
+"""
 KILL_IN_SECOND_CHECKPOINT = """
 import os, signal, sys
 def kill(event, arguments):
@@ -261,7 +267,7 @@ sys.addaudithook(kill)
 
 @pytest.mark.slow
 def test_sigkill_inside_orbax_loses_nothing(cli, same_as_left_alone):
-    process = start(f"{RUN} --out killed", before=KILL_IN_SECOND_CHECKPOINT)
+    process = start(f"{RUN} --out killed", before=WITH_ORBAX + KILL_IN_SECOND_CHECKPOINT)
     output, _ = process.communicate()
     assert process.returncode == -signal.SIGKILL, output
     assert list(Path("killed/checkpoints").glob("*.partial"))
@@ -271,9 +277,10 @@ def test_sigkill_inside_orbax_loses_nothing(cli, same_as_left_alone):
 
 
 @pytest.mark.slow
-def test_a_write_that_fails_inside_orbax_gets_one_message(cli, same_as_left_alone):
+@pytest.mark.parametrize("writer", ["", WITH_ORBAX], ids=["msgpack", "orbax"])
+def test_a_checkpoint_that_cannot_be_written_gets_one_message(cli, same_as_left_alone, writer):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
-    process = start(f"{RUN} --out full", before=limit)
+    process = start(f"{RUN} --out full", before=writer + limit)
     output, _ = process.communicate()
     assert (process.returncode, "Traceback" in output) == (1, False), output
     assert "cannot write full/checkpoints/2: File too large" in output

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from jaxrobust.core import kernels
 from jaxrobust.experiments.errors import UserError, same_word
 from jaxrobust.experiments.failures import Broken, Impossible
+from jaxrobust.experiments.runner.programs import MOST_AHEAD, Programs
 from jaxrobust.experiments.runner.simulation import SimulatedRun, cautions
 from jaxrobust.experiments.settings.config import RunConfig, make_config
 from jaxrobust.experiments.settings.grid import GridCell
@@ -48,6 +49,7 @@ class Plan:
     """
 
     is_whole: bool
+    ids: list[str | None] = field(default_factory=list)  # Of each cell's run, unless its settings conflict.
     order: list[str] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     impossible: list[tuple[str, str]] = field(default_factory=list)
@@ -68,10 +70,13 @@ def make_plan(
     width: int | None,
     is_finished: Callable[[Run], bool] = lambda run: False,
     shelf: Shelf | None = None,
+    *,
+    will_train: bool = False,
 ) -> Plan:
     """Plan a sweep. A misspelt or unreadable setting raises, and a cell whose settings conflict is set aside.
 
     A program whose runs have all finished is not traced, because tracing is most of the wait before a large sweep.
+    If the sweep `will_train`, its first programs begin to compile meanwhile.
     """
     plan, mesh = Plan(is_whole=shard.step == 1), device_mesh()
     runs = _distinct_runs(cells, plan, shelf)
@@ -83,8 +88,11 @@ def make_plan(
             simulation = SimulatedRun(run.config)
             shape = program_shape(simulation.cell)
             if shape not in room and not is_finished(run):
-                fitting = runs_that_fit(simulation.trace(), mesh)
-                room[shape] = width or min(fitting, _default_width())
+                jaxpr = simulation.trace()
+                room[shape] = width or _default_width(jaxpr, mesh)
+                # The width of any other batch depends on how many runs are still to come.
+                if will_train and room[shape] * mesh.size == 1 and len(room) <= MOST_AHEAD:
+                    Programs(simulation, RunBatcher(1, mesh)).prepare()
             for remark in cautions(simulation):
                 plan.cautions.setdefault(remark, []).append(run.label)
             members.setdefault(shape, []).append(run._replace(score=simulation.score))
@@ -103,6 +111,7 @@ def _distinct_runs(cells: Sequence[GridCell], plan: Plan, shelf: Shelf | None) -
             config = resolve(typed, attack_needs_attackers=False)
         except Impossible as error:
             plan.set_aside(label, error)
+            plan.ids.append(None)
         except UserError as error:
             raise UserError(f"{error} (in the cell {label})" if label else str(error)) from None
         else:
@@ -115,6 +124,7 @@ def _distinct_runs(cells: Sequence[GridCell], plan: Plan, shelf: Shelf | None) -
                 shelf.folder_of(config).name if shelf else identity,
             )
             runs.setdefault(run.id, run)
+            plan.ids.append(run.id)
             any_dropped |= is_attack_dropped
     if any_dropped and not plan.impossible and all(run.config.attack == NONE for run in runs.values()):
         raise UserError(
@@ -123,9 +133,9 @@ def _distinct_runs(cells: Sequence[GridCell], plan: Plan, shelf: Shelf | None) -
     return list(runs.values())
 
 
-def _default_width() -> int:
+def _default_width(jaxpr: Any, mesh: Mesh) -> int:
     # One run already keeps a CPU busy: several under vmap are slower than one after another.
-    return 1 if kernels.default_form() == "cpu" else _WIDEST
+    return 1 if kernels.default_form() == "cpu" else min(_WIDEST, runs_that_fit(jaxpr, mesh))
 
 
 def _group(runs: list[Run], most_per_device: int, mesh: Mesh) -> Group:

@@ -11,6 +11,7 @@ from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.failures import Broken, explain
 from jaxrobust.experiments.features.privacy import EPSILON, read_terms
 from jaxrobust.experiments.hosts import check_same, on_writer
+from jaxrobust.experiments.runner.programs import Programs
 from jaxrobust.experiments.runner.simulation import SimulatedRun, cautions
 from jaxrobust.experiments.runner.training import BatchTrainer, announce_devices
 from jaxrobust.experiments.runner.wording import describe, summary
@@ -117,11 +118,11 @@ def _train(config: RunConfig, journal: Journal, out: Path) -> None:
         )
         for remark in remarks:
             console.say(remark)
+        programs = Programs(simulation, RunBatcher(1, mesh), alone=True)
         with console.progress_bar(config.rounds) as on_rounds:
+            programs.prepare()
             trainer = BatchTrainer(
-                RunBatcher(1, mesh),
-                on_rounds,
-                lambda row: console.say(describe(row, simulation.score)),
+                programs, on_rounds, lambda row: console.say(describe(row, simulation.score))
             )
             try:
                 trainer.train([simulation], {0: journal}, out)

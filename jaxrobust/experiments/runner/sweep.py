@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from jaxrobust.experiments.console import caution, is_command, progress_bar, say
@@ -10,6 +11,7 @@ from jaxrobust.experiments.errors import SweepFailed, UserError
 from jaxrobust.experiments.failures import explain
 from jaxrobust.experiments.hosts import check_same, halt_unless_in_step, is_writer, on_writer
 from jaxrobust.experiments.runner.plan import Group, Plan, Run, make_plan
+from jaxrobust.experiments.runner.programs import MOST_AHEAD, Programs
 from jaxrobust.experiments.runner.run import pretrain, what_hosts_share
 from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.runner.training import BatchTrainer, announce_devices
@@ -23,7 +25,12 @@ from jaxrobust.experiments.store.results import ResultsTable
 
 
 def _plan_on_every_host(
-    cells: Sequence[GridCell], shard: slice, width: int | None, out: Path, retrain_stale: bool
+    cells: Sequence[GridCell],
+    shard: slice,
+    width: int | None,
+    out: Path,
+    retrain_stale: bool,
+    will_train: bool,
 ) -> Plan:
     """The writer plans first, as only it sees which runs have finished and so need no tracing."""
     finished: set[str] = set()
@@ -34,7 +41,7 @@ def _plan_on_every_host(
         return run.id in finished
 
     shelf = Shelf(out / storage.RUNS_FOLDER) if is_writer() else None
-    plan = make_plan(cells, shard, width, is_finished, shelf) if is_writer() else None
+    plan = make_plan(cells, shard, width, is_finished, shelf, will_train=will_train) if is_writer() else None
     known = on_writer(finished.copy)
     plan = plan or make_plan(cells, shard, width, lambda run: run.id in known)
     check_same([f"a failure of {label}: {reason}" for label, reason in plan.broken])
@@ -53,9 +60,7 @@ def _find_unfinished(plan: Plan, out: Path, retrain_stale: bool) -> set[str]:
     if (out / storage.RESULTS_FILE).exists() and not storage.run_folders(out):
         raise UserError(f"{out} holds a {storage.RESULTS_FILE} that is not a sweep's; choose another --out")
     journals = [_journal(run, out, retrain_stale) for run in plan.runs]
-    unfinished = {journal.run_id for journal in journals if journal.final_metrics() is None}
-    provenance.warn_of_edits((one.folder, one.config) for one in journals if one.run_id not in unfinished)
-    return unfinished
+    return {journal.run_id for journal in journals if journal.final_metrics() is None}
 
 
 def _holds_failed_run(out: Path) -> bool:
@@ -87,7 +92,10 @@ def _announce(plan: Plan, unfinished: set[str]) -> None:
 
 
 class Sweep:
-    """A grid and the folder that it fills. Making one plans its runs and announces them, but creates nothing."""
+    """A grid and the folder that it fills. Making one plans its runs and announces them, but creates nothing.
+
+    A `quiet` sweep tells nothing of its plan or its scores. One that `will_train` begins to compile while it plans.
+    """
 
     def __init__(
         self,
@@ -97,20 +105,27 @@ class Sweep:
         width: int | None,
         retrain_stale: bool,
         keep_models: bool = False,
+        *,
+        quiet: bool = False,
+        will_train: bool = False,
     ) -> None:
-        self._out, self.plan = out, _plan_on_every_host(cells, shard, width, out, retrain_stale)
+        self._out, self._is_quiet = out, quiet
+        self.plan = _plan_on_every_host(cells, shard, width, out, retrain_stale, will_train)
         self.unfinished = on_writer(_find_unfinished, self.plan, out, retrain_stale)
-        _announce(self.plan, self.unfinished)
         self._journal = functools.partial(
             _journal, out=out, retrain_stale=retrain_stale, keep_models=keep_models
         )
+        if not quiet:
+            finished = [self._journal(run) for run in self.plan.runs if run.id not in self.unfinished]
+            on_writer(provenance.warn_of_edits, [(one.folder, one.config) for one in finished])
+            _announce(self.plan, self.unfinished)
         self._failures = list(self.plan.broken)
         self._results = ResultsTable(out, self.plan.order)
 
     def train(self) -> None:
         """Train every unfinished run. One that fails is reported at the end and stops no other."""
         rounds = sum(run.config.rounds for run in self.plan.runs if run.id in self.unfinished)
-        if rounds:
+        if rounds and not self._is_quiet:
             announce_devices()
         on_writer(self._prepare_folder)
         for run in self._left_of(self.plan.runs):
@@ -118,8 +133,8 @@ class Sweep:
                 self._pretrain(run)
         with progress_bar(rounds) as on_rounds:
             shared = []
-            for group in _groups_left(self.plan, self.unfinished):
-                trainer = BatchTrainer(group.batcher, on_rounds)
+            for group, programs in _compiled_ahead(_groups_left(self.plan, self.unfinished)):
+                trainer = BatchTrainer(programs, on_rounds)
                 for batch in group.batches:
                     self._train_batch(trainer, batch, on_rounds)
                     shared += [(trainer, batch)] if self._left_of(batch) else []
@@ -210,8 +225,25 @@ class Sweep:
                 return
         on_writer(self._results.add, [journal.folder for journal in journals.values()])
         for index, journal in journals.items():
-            if metrics := on_writer(journal.final_metrics):
+            if not self._is_quiet and (metrics := on_writer(journal.final_metrics)):
                 say(f"{batch[index].label}  {describe(metrics, journal.score)}")
+
+
+def compile_ahead(cells: Sequence[GridCell], width: int | None = None) -> None:
+    """Begin to compile the first programs of these cells, for a later sweep in this process."""
+    make_plan(cells, slice(None), width, will_train=True)
+
+
+def _compiled_ahead(groups: Sequence[Group]) -> Iterator[tuple[Group, Programs]]:
+    """Each group with its programs. Those of the next groups compile while it trains."""
+    ahead: deque[tuple[Group, Programs]] = deque()
+    for group in groups:
+        programs = Programs(SimulatedRun(group.runs[0].config), group.batcher)
+        programs.prepare()
+        ahead.append((group, programs))
+        if len(ahead) == MOST_AHEAD:
+            yield ahead.popleft()
+    yield from ahead
 
 
 def _journal(run: Run, out: Path, retrain_stale: bool, keep_models: bool = False) -> Journal:

@@ -20,14 +20,15 @@ from jaxrobust.experiments import hosts, stopping
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.hosts import on_writer
+from jaxrobust.experiments.runner.programs import Programs
 from jaxrobust.experiments.runner.simulation import SimulatedRun, measure
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.store import checkpoints
 from jaxrobust.experiments.store.checkpoints import Pause
 from jaxrobust.experiments.store.journal import Journal
-from jaxrobust.federated.batching import RunBatcher
 
 _SECONDS_PER_CALL = 0.5  # How long the progress bar, Ctrl-C and SIGTERM may have to wait.
+_SECONDS_PER_SAVE = 0.05  # What a checkpoint is taken to cost until one has been timed.
 _WORK_PER_SAVE = 20  # Training between checkpoints, in multiples of what a checkpoint costs.
 
 
@@ -52,14 +53,13 @@ class BatchTrainer:
 
     def __init__(
         self,
-        batcher: RunBatcher,
+        programs: Programs,
         on_rounds: Callable[[int], None],
         on_evaluation: Callable[[Mapping[str, Any]], None] = lambda metrics: None,
     ) -> None:
-        self._batcher, self._on_rounds, self._on_evaluation = batcher, on_rounds, on_evaluation
-        self._start, self._advance = batcher.map(program.start), batcher.map(program.advance)
-        self._start_trained, self._models = batcher.map(program.start_trained), batcher.map(program.models)
-        self._rounds_per_call = 1
+        self._programs, self._batcher = programs, programs.batcher
+        self._on_rounds, self._on_evaluation = on_rounds, on_evaluation
+        self._rounds_per_call, self._examples = 1, None
 
     def train(
         self, simulations: Sequence[SimulatedRun], journals: Mapping[int, Journal], out: Path | None = None
@@ -70,16 +70,18 @@ class BatchTrainer:
         """
         batcher = self._batcher
         cells = batcher.stack([simulation.cell for simulation in simulations])
-        examples = batcher.share(simulations[0].dataset.train)
+        examples = self._examples = self._examples or batcher.share(simulations[0].dataset.train)
+        seeds = batcher.stack([simulation.cell.model_seed for simulation in simulations])
+        model = self._call(self._programs.first_model, seeds, examples)
         # A finished run's clean model may be gone, so another run's model fills its slot.
         starts = {index: on_writer(simulations[index].initial, out) for index in journals}
         if first := next(iter(starts.values())):
             trained = batcher.stack([(starts.get(index) or first).model for index in range(len(simulations))])
-            state = self._call(self._start_trained, (cells, trained), examples)
-        else:
-            state = self._call(self._start, cells, examples)
+            model = program.completed(trained, model)
+        state = self._call(self._programs.start, (cells, model), examples)
+        del model
         # A call for zero rounds compiles the program before any time is measured.
-        state, log = self._call(self._advance, (cells, state), examples, np.int32(0), np.int32(0))
+        state, log = self._call(self._programs.advance, (cells, state), examples, np.int32(0), np.int32(0))
         self._check_shared(state, journals)
         no_rounds = _first_rounds(batcher.unstack(log)[0], 0)
         parts: dict[int, Any] = {}
@@ -143,12 +145,17 @@ class BatchTrainer:
 
     def _finish(self, batch: _Batch, progress: _Progress) -> None:
         runs = batch.runs
-        config = next(iter(runs.values()))[0].config
+        first = next(iter(runs.values()))[1]
+        config = first.config
         assert config.eval_every is not None
         stops = {
             index: [on_writer(part.round_to_keep) for part in run.parts] for index, (run, _) in runs.items()
         }
-        evaluated, next_save = next(iter(progress.pauses.values())).evaluated, 0.0
+        evaluated = next(iter(progress.pauses.values())).evaluated
+        # A sweep's short run is trained again sooner than it is saved.
+        next_save = (
+            0.0 if first.is_alone else on_writer(time.perf_counter) + _WORK_PER_SAVE * _SECONDS_PER_SAVE
+        )
         while evaluated < config.rounds:
             # A run that was stopped, or was given more rounds, may start between two evaluations.
             earliest = max(progress.done, evaluated + 1)
@@ -189,7 +196,7 @@ class BatchTrainer:
             count = min(last - done, self._rounds_per_call, *to_stops)
             began = time.perf_counter()
             state, log = self._call(
-                self._advance, (batch.cells, state), batch.examples, np.int32(count), np.int32(done)
+                self._programs.advance, (batch.cells, state), batch.examples, np.int32(count), np.int32(done)
             )
             took, is_stopped = hosts.largest([time.perf_counter() - began, stopping.is_requested()])
             self._rounds_per_call = int(np.clip(count * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
@@ -220,7 +227,7 @@ class BatchTrainer:
         }
 
     def _models_in(self, batch: _Batch, state: Any) -> list[Any]:
-        return self._batcher.unstack(self._call(self._models, (batch.cells, state), batch.examples))
+        return self._batcher.unstack(self._call(self._programs.models, (batch.cells, state), batch.examples))
 
     def _save(self, journal: Journal, state: Any, index: int, done: int, pause: Pause | None = None) -> None:
         part, holder = self._batcher.part(state, index), self._batcher.holder(state, index)

@@ -35,14 +35,24 @@ class Parameter(NamedTuple):
 
 def signature(factory: Callable[..., Any]) -> inspect.Signature:
     """The signature of a function or class. If a metaclass hides it, as nnx's does, that of `__init__`."""
+    # A sweep asks dozens of times for each run. A user's code may change, and need not be hashable.
+    is_defined = inspect.isclass(factory) or inspect.isfunction(factory)
+    is_fixed = is_defined and str(factory.__module__).startswith(("jaxrobust.", "optax."))
+    return _fixed_signature(factory) if is_fixed else _signature(factory)
+
+
+def _signature(factory: Callable[..., Any]) -> inspect.Signature:
     if inspect.isclass(factory) and inspect.isfunction(type(factory).__call__):
         return inspect.signature(functools.partial(factory.__init__, None))
     return inspect.signature(factory)
 
 
+_fixed_signature = functools.lru_cache(maxsize=1024)(_signature)
+
+
 def input_names(factory: Callable[..., Any], count: int) -> tuple[str, ...]:
     """The names of a function's first `count` parameters, which receive the run's data. A class has none."""
-    return () if inspect.isclass(factory) else tuple(inspect.signature(factory).parameters)[:count]
+    return () if inspect.isclass(factory) else tuple(signature(factory).parameters)[:count]
 
 
 def parameters_of(factory: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Parameter]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,14 @@ from jaxrobust.experiments.settings import catalogue, cohorts, files, stages
 from jaxrobust.experiments.settings.catalogue import is_ours
 from jaxrobust.experiments.settings.config import RunConfig, flag, make_config
 from jaxrobust.experiments.settings.resolution import algorithm_choice, is_set, resolve, wants_root
-from jaxrobust.experiments.settings.syntax import NONE, parse_rounds, parse_stage, within, without_rounds
+from jaxrobust.experiments.settings.syntax import (
+    NONE,
+    is_own_code,
+    parse_rounds,
+    parse_stage,
+    within,
+    without_rounds,
+)
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.chunks import clients_at_once
 from jaxrobust.experiments.simulation.metrics import build_metric, score_of
@@ -142,7 +150,9 @@ class Simulation:
     def model_shapes(self) -> tuple[Any, Any]:
         """The shapes of the parameters and of the model's state."""
         with refusals():
-            return self.network.shapes(self.dataset.train.x[:1])
+            # jax keeps this trace, which every run of the model needs.
+            run = program.ModelSeed(self.network, np.uint32(0))
+            return shapes_of(program.first_model.eval_shape(run, self.dataset.train))  # type: ignore[no-any-return]
 
     @functools.cached_property
     def score(self) -> Score:
@@ -299,33 +309,57 @@ def _model_settings(config: RunConfig, dataset: Dataset) -> tuple[str, int, tupl
     return config.model, dataset.classes, shape, dataset.token_count, config.task or dataset.task
 
 
+class _Terms(NamedTuple):
+    """How the examples are dealt. The last `sharing` clients each get all of them."""
+
+    split: str
+    seed: int
+    clients: int
+    sharing: int
+    root_size: int
+    keeps_root: bool
+
+
 def _deal(config: RunConfig, dataset: Dataset, keeps_root: bool, withheld: np.ndarray | None) -> Any:
     """The indices of the training examples that each client and the server get, without the examples themselves.
 
     The examples whose indices are in `withheld` go to nobody.
     """
-    rng, total = np.random.default_rng(config.seed), len(dataset.train.y)
-    if (config.root_size or 0) >= total:
-        raise ValueError(f"--root-size {config.root_size} leaves none of the {total} examples; lower it")
+    sharing = config.byzantine if config.attacker_data == "shared" else 0
+    terms = _Terms(config.split, config.seed, config.clients, sharing, config.root_size or 0, keeps_root)
+    if withheld is not None or is_own_code(parse_stage(config.split).name):
+        return _dealt(dataset, terms, withheld)
+    return _dealer(dataset)(terms)
+
+
+@functools.lru_cache(maxsize=1)
+def _dealer(dataset: Dataset) -> Callable[[_Terms], Any]:
+    """The runs of a sweep share few seeds and splits."""
+    return functools.lru_cache(maxsize=64)(functools.partial(_dealt, dataset))
+
+
+def _dealt(dataset: Dataset, terms: _Terms, withheld: np.ndarray | None = None) -> Any:
+    rng, total = np.random.default_rng(terms.seed), len(dataset.train.y)
+    if terms.root_size >= total:
+        raise ValueError(f"--root-size {terms.root_size} leaves none of the {total} examples; lower it")
     spare = available = np.arange(total) if withheld is None else np.setdiff1d(np.arange(total), withheld)
-    if config.split == "natural" and dataset.client_ids is not None:  # Every client keeps an example.
+    if terms.split == "natural" and dataset.client_ids is not None:  # Every client keeps an example.
         spare = np.delete(spare, np.unique(dataset.client_ids[spare], return_index=True)[1])
-    if (config.root_size or 0) > len(spare):
+    if terms.root_size > len(spare):
         raise ValueError(
-            f"--root-size {config.root_size} is more than the clients can spare, {len(spare)}; lower it"
+            f"--root-size {terms.root_size} is more than the clients can spare, {len(spare)}; lower it"
         )
-    root = spare[rng.choice(len(spare), config.root_size or 0, replace=False)]
+    root = spare[rng.choice(len(spare), terms.root_size, replace=False)]
     pool = np.setdiff1d(available, root)
     if len(pool) < total:
         owners = None if dataset.client_ids is None else dataset.client_ids[pool]
         train = Examples(dataset.train.x[pool], dataset.train.y[pool])
         dataset = dataclasses.replace(dataset, train=train, client_ids=owners)
-    sharing = config.byzantine if config.attacker_data == "shared" else 0
-    split = catalogue.look_up(catalogue.SPLIT, parse_stage(config.split))
-    shares = split.factory(dataset, clients=config.clients - sharing, rng=rng, **split.arguments)
-    indices = [pool[share] for share in shares] + [pool] * sharing
+    split = catalogue.look_up(catalogue.SPLIT, parse_stage(terms.split))
+    shares = split.factory(dataset, clients=terms.clients - terms.sharing, rng=rng, **split.arguments)
+    indices = [pool[share] for share in shares] + [pool] * terms.sharing
     data = federated.ClientData.from_indices(
-        np.arange(total), indices, root=root if keeps_root and len(root) else None
+        np.arange(total), indices, root=root if terms.keeps_root and len(root) else None
     )
     return data._replace(examples=None)
 

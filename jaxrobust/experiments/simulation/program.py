@@ -93,6 +93,15 @@ class Program:
     topology: Star = Star()
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ModelSeed:
+    """All that a run's first model depends on, so that one program draws it for every rule and attack."""
+
+    network: Network = dataclasses.field(metadata={"static": True})
+    seed: Any
+
+
 class Cell(NamedTuple):
     """One run as a pytree. Its leaves may differ between runs that share a compilation."""
 
@@ -128,12 +137,20 @@ class Cell(NamedTuple):
         data: federated.ClientData = self.clients._replace(examples=examples)
         return data
 
+    @property
+    def model_seed(self) -> ModelSeed:
+        return ModelSeed(self.program.network, self.seed)
+
     def keys(self) -> jax.Array:
         """One key for the initial model and one for training."""
-        keys = jax.random.split(jax.random.key(self.seed))
+        keys = _keys(self.seed)
         if self.salt is None:
             return keys
         return keys.at[1].set(jax.random.fold_in(jax.random.fold_in(keys[1], self.salt[0]), self.salt[1]))
+
+
+def _keys(seed: Any) -> jax.Array:
+    return jax.random.split(jax.random.key(seed))
 
 
 class Log(NamedTuple):
@@ -179,22 +196,33 @@ def _is_scalar(value: Any) -> bool:
 
 
 @jax.jit
+def first_model(run: ModelSeed, examples: Examples) -> tuple[Any, Any]:
+    """The random parameters, and the model's state."""
+    return run.network.init(_keys(run.seed)[0], examples.x[:1])
+
+
+@jax.jit
 def start(cell: Cell, examples: Examples) -> Any:
     """The state before the first round."""
-    return _first_state(cell, examples, cell.program.network.init(cell.keys()[0], examples.x[:1]))
+    return start_from((cell, first_model(cell.model_seed, examples)), examples)
 
 
 @jax.jit
 def start_trained(run: tuple[Cell, Any], examples: Examples) -> Any:
     """Like `start`, but from a trained model. Any leaf of it that is None is initialised as usual."""
     cell, trained = run
-    fresh = cell.program.network.init(cell.keys()[0], examples.x[:1])
-    return _first_state(
-        cell, examples, jax.tree.map(lambda leaf, given: leaf if given is None else given, fresh, trained)
-    )
+    return start_from((cell, completed(trained, first_model(cell.model_seed, examples))), examples)
 
 
-def _first_state(cell: Cell, examples: Examples, model: tuple[Any, Any]) -> Any:
+def completed(trained: Any, fresh: Any) -> Any:
+    """A trained model, with the fresh one's leaves where its own are None."""
+    return jax.tree.map(lambda leaf, given: leaf if given is None else given, fresh, trained)
+
+
+@jax.jit
+def start_from(run: tuple[Cell, tuple[Any, Any]], examples: Examples) -> Any:
+    """The state before the first round, with this model."""
+    cell, model = run
     algorithm = algorithm_of(cell, examples)
     with quietly():
         state = algorithm.init(federated.Model(*model), cell.data(examples), cell.keys()[0])

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from flax import serialization
 
 from jaxrobust.experiments import hosts
+from jaxrobust.experiments.console import sparing_logging
 from jaxrobust.experiments.store import migration
 from jaxrobust.experiments.store.storage import (
     PARTIAL_SUFFIX,
@@ -25,7 +25,8 @@ from jaxrobust.experiments.store.storage import (
 FOLDER = "checkpoints"
 
 _ARRAYS = "state"
-_ONE_HOSTS_ARRAYS = "state.msgpack"  # orbax lets no host but the first write on its own.
+_PACKED_ARRAYS = "state.msgpack"  # orbax is slow to start, and lets no host but the first write on its own.
+_MOST_PACKED_BYTES = 2**26  # Packing copies the state.
 _PAUSE = "pause.msgpack"
 _SEAL = "checksum.json"
 
@@ -61,11 +62,14 @@ def save(
 
     def write() -> None:
         arrays = _named_arrays(state)
-        if holder not in (hosts.WRITER, None):
-            write_atomically(partial / _ONE_HOSTS_ARRAYS, serialization.msgpack_serialize(arrays))
-            return
+        is_small = sum(array.nbytes for array in arrays.values()) <= _MOST_PACKED_BYTES
         try:
-            _checkpointer(together=holder is None).save((partial / _ARRAYS).resolve(), arrays)
+            if holder is not None and (is_small or holder != hosts.WRITER):
+                write_atomically(partial / _PACKED_ARRAYS, serialization.msgpack_serialize(arrays))
+            else:
+                _checkpointer(together=holder is None).save((partial / _ARRAYS).resolve(), arrays)
+        except OSError as error:
+            raise OSError(f"cannot write {final}: {error.strerror or error}") from error
         except ValueError as error:  # How tensorstore, under orbax, reports a failed write.
             reason = str(error).partition(" [")[0].rpartition(": ")[2]
             raise OSError(f"cannot write {final}: {reason}") from error
@@ -139,8 +143,9 @@ def keep_only(folder: Path, rounds: list[int]) -> None:
 
 
 def _read_arrays(checkpoint: Path, sharded: Mapping[str, jax.Array]) -> dict[str, Any]:
-    if (checkpoint / _ONE_HOSTS_ARRAYS).exists():
-        return dict(serialization.msgpack_restore((checkpoint / _ONE_HOSTS_ARRAYS).read_bytes()))
+    if (checkpoint / _PACKED_ARRAYS).exists():
+        return dict(serialization.msgpack_restore((checkpoint / _PACKED_ARRAYS).read_bytes()))
+    ocp = _orbax()
     checkpointer, path = _checkpointer(together=bool(sharded)), (checkpoint / _ARRAYS).resolve()
     stored = checkpointer.metadata(path).item_metadata.tree
     today = migration.leaf_names(_read_seal(checkpoint), stored)
@@ -155,9 +160,16 @@ def _read_arrays(checkpoint: Path, sharded: Mapping[str, jax.Array]) -> dict[str
     return {today[name]: array for name, array in checkpointer.restore(path, restore_args=forms).items()}
 
 
+def _orbax() -> Any:
+    with sparing_logging():
+        import orbax.checkpoint
+
+    return orbax.checkpoint
+
+
 def _checkpointer(*, together: bool) -> Any:
     # A host that acts alone must not wait for the others.
-    process = jax.process_index()
+    ocp, process = _orbax(), jax.process_index()
     alone = {} if together else {"primary_host": process, "active_processes": {process}}
     options = ocp.options.MultiprocessingOptions(**alone)
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
@@ -194,7 +206,7 @@ def _checksum(checkpoint: Path) -> str:
     digest = hashlib.sha256()
     for path in [
         *sorted((checkpoint / _ARRAYS).rglob("*")),
-        checkpoint / _ONE_HOSTS_ARRAYS,
+        checkpoint / _PACKED_ARRAYS,
         checkpoint / _PAUSE,
     ]:
         if path.is_file():

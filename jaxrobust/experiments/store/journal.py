@@ -1,9 +1,11 @@
 """A run's folder while it trains: the lock, the rows so far and the checkpoints."""
 
 import contextlib
+import functools
 import itertools
 import math
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,7 @@ from jaxrobust.experiments.store.tally import Tally, remarks_on_rounds
 
 REPLACED_FOLDER = "replaced"
 
+_SECONDS_PER_ROW = 1  # Rows without a checkpoint are only for someone who watches, so a sweep gathers them.
 _RESULTS = (
     storage.METRICS_FILE,
     storage.WEIGHTS_FILE,
@@ -102,7 +105,7 @@ class Journal:
         records: list[RoundRecord],
     ) -> None:
         self._last_saved, self._metrics, self._weights, self._records = saved, metrics, weights, records
-        self._record_rows = [record.as_row() for record in records]
+        self._record_rows, self._shown_at = [record.as_row() for record in records], time.monotonic()
         self._files = storage.GrowingTables(
             self.folder, {name: len(rows) for name, rows in self._tables.items()}
         )
@@ -279,10 +282,11 @@ class Journal:
         self._records += records
         self._record_rows += [record.as_row() for record in records]
         self.tally.add(records)
-        for shares, byzantine in zip(weights, byzantine_weights, strict=True):
-            row = {"byzantine_weight": byzantine} | {f"slot_{i}": share for i, share in enumerate(shares)}
-            rounded = {column: float(f"{value:.6g}") for column, value in row.items()}
-            self._weights.append({"round": len(self._weights) + 1} | rounded)
+        columns = ("round", "byzantine_weight", *(f"slot_{i}" for i in range(weights.shape[1])))
+        rounded = functools.cache(lambda share: float(f"{share:.6g}"))  # Most rules give few distinct shares.
+        for shares in np.column_stack([byzantine_weights, weights]).tolist():
+            row = (len(self._weights) + 1, *map(rounded, shares))
+            self._weights.append(dict(zip(columns, row, strict=True)))
 
     @property
     def train_seconds(self) -> float:
@@ -299,6 +303,10 @@ class Journal:
         if metrics["round"] == self.config.rounds:
             models.save(self.folder, "final", model)
 
+    @property
+    def is_alone(self) -> bool:
+        return self._alone
+
     def wants_checkpoint(self, round_: int) -> bool:
         return self._alone or round_ < self.config.rounds
 
@@ -313,8 +321,9 @@ class Journal:
             self._finish(has_checkpoint)
         elif has_checkpoint:
             self.confirm_checkpoint(metrics["round"])
-        else:
+        elif self._alone or time.monotonic() - self._shown_at >= _SECONDS_PER_ROW:
             self._files.extend({storage.METRICS_FILE: self._metrics})
+            self._shown_at = time.monotonic()
 
     def confirm_checkpoint(self, round_: int) -> None:
         """Store the rows that a new checkpoint needs, and keep only one older checkpoint."""

@@ -19,11 +19,12 @@ from jaxrobust.experiments.store import corrections, identity, imports, models, 
 from jaxrobust.experiments.store.staleness import Source
 
 _LIBRARIES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
+_version = functools.cache(version)  # Each call would parse the package's whole description.
 
 
 def versions(config: RunConfig) -> dict[str, str]:
     """The libraries' versions, and a checksum of each of the user's files that a resolved config uses."""
-    libraries = {name: version(name) for name in _LIBRARIES}
+    libraries = {name: _version(name) for name in _LIBRARIES}
     own = {name: source.checksum for name, source in sources(config).items()}
     if copy := identity.checksums(config).get("copy"):
         own[staleness.COPY + config.dataset] = copy

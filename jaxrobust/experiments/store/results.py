@@ -238,9 +238,8 @@ class ResultsTable:
             if not text.endswith(b"\n") or any(row.keys() - set(columns) for row in rows):
                 return False
             # Another shard may have listed a run already. A stale row stays until the sweep's last write.
-            storage.append_csv(
-                path, columns, [row for row in rows if f"\n{row['run_id']},".encode() not in text]
-            )
+            new = [row for row in rows if f"\n{row['run_id']},".encode() not in text]
+            storage.append_csv(path, columns, new, durably=False)  # Any later sweep writes the table anew.
         return True
 
 

@@ -40,7 +40,7 @@ _ALWAYS_STORED = ("rule", "attack", "seed")  # A config that lacks one of these 
 _BEFORE_FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 _NEEDS_QUOTES = re.compile(r'[,;"\x00-\x1f\x85\u2028\u2029]')
 _HEADER = re.compile(r'(?:"[^"]*"|[^"\n])*\n')
-_NO_NUMBER = re.compile(r'[^0-9e.,+\- "naif]', re.IGNORECASE)
+_OF_NUMBERS = b'0123456789.,+- "enaifENAIF'
 
 
 class Damaged(UserError):
@@ -78,12 +78,12 @@ def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _csv_line(values: Iterable[Any]) -> str:
-    return ",".join(map(_as_cell, values)) + "\n"
+    return ",".join([str(value) if type(value) is float else _as_cell(value) for value in values]) + "\n"
 
 
 def _as_cell(value: Any) -> str:
     # csv.writer would leave a carriage return bare, and can be told to quote only every text or none.
-    if value is None or isinstance(value, numbers.Real):
+    if value is None or isinstance(value, int | numbers.Real):
         return "" if value is None else str(value)
     text = _BEFORE_FORMULA.sub("'", str(value)).encode(errors="backslashreplace").decode()
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
@@ -93,11 +93,14 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_atomically(path, csv_text(rows))
 
 
-def append_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+def append_csv(
+    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, durably: bool = True
+) -> None:
     with path.open("ab") as file:
         file.write("".join(_csv_line(map(row.get, columns)) for row in rows).encode())
-        file.flush()
-        os.fsync(file.fileno())
+        if durably:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class GrowingTables:
@@ -114,7 +117,9 @@ class GrowingTables:
 
     def extend(self, tables: Mapping[str, Sequence[Mapping[str, Any]]], *, is_last: bool = False) -> None:
         """Store the new rows of these tables, which are given whole. All of those rows count, or none."""
-        if not self._headers:
+        # Tables that are written whole, and with the metrics last, need no count.
+        is_whole = is_last and not self._headers and not (self._folder / METRICS_FILE).exists()
+        if not self._headers and not is_whole:
             write_json(self._folder / PROGRESS_FILE, {"rows": self._counts})
         for name, rows in tables.items():
             new, header = rows[self._counts[name] :], self._headers.get(name)
@@ -125,7 +130,7 @@ class GrowingTables:
                 self._headers[name] = _columns(rows)
             self._counts[name] = len(rows)
         if is_last:
-            (self._folder / PROGRESS_FILE).unlink()
+            (self._folder / PROGRESS_FILE).unlink(missing_ok=True)
         else:
             write_json(self._folder / PROGRESS_FILE, {"rows": self._counts})
 
@@ -166,11 +171,11 @@ def whole_lines(path: Path) -> list[str]:
         return []
     text = path.read_bytes().decode("utf-8-sig", errors="replace")
     header = _HEADER.match(text)
-    *lines, torn = re.split("\r?\n", text[header.end() if header else 0 :])
+    *lines, torn = text[header.end() if header else 0 :].replace("\r\n", "\n").split("\n")
     body = [line for line in lines if line.strip()][:count]
     if not header or len(body) < (count or 1) or (torn and count is None):
         raise Damaged(f"{path} is damaged (it is cut short)")
-    if _NO_NUMBER.search("".join(body)) or len({line.count(",") for line in body}) > 1:
+    if "".join(body).encode().translate(None, _OF_NUMBERS) or len({line.count(",") for line in body}) > 1:
         raise Damaged(f"{path} is damaged (a line is no row of numbers)")
     return [header.group(), *body]
 

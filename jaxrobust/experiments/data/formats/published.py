@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib.metadata
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -91,12 +92,13 @@ def _reader(name: str) -> ModuleType:
 
 def _digits() -> Stored:
     """scikit-learn's 8x8 digits, a fixed fifth of them for testing."""
-    from sklearn.datasets import load_digits  # slow to import, and only this data set needs it
-
-    bunch = load_digits()
-    order = np.random.RandomState(0).permutation(len(bunch.target))
+    # To import its load_digits would take longer than a short run.
+    file = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    images, labels = table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(int)
+    order = np.random.RandomState(0).permutation(len(labels))
     test, train = np.split(order, [len(order) // 5])
-    return Stored(bunch.images[train], bunch.target[train], bunch.images[test], bunch.target[test])
+    return Stored(images[train], labels[train], images[test], labels[test])
 
 
 def _upright(name: str, stored: Stored, options: Options) -> Dataset:

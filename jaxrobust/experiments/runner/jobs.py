@@ -1,0 +1,67 @@
+"""Work for the spare cores. It must be XLA's, since Python holds its lock and jax's settings belong to a thread."""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# More jobs at once would take much memory, and the one thread that prepares them could not keep up.
+CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+_waiting: deque["Job[object]"] = deque()
+_spare_cores = threading.Semaphore(CORES - 1)
+
+
+class Job(Generic[T]):
+    """Work that begins once a core is spare, or else when its result is asked for.
+
+    A thread that waits for one job does others meanwhile. So no core is idle, and no two threads share one.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work, self._outcome = deque([work]), Future[T]()
+        _waiting.append(self)  # type: ignore[arg-type]
+        if _spare_cores.acquire(blocking=False):
+            threading.Thread(target=_use_spare_core, name="jaxrobust").start()
+
+    def result(self) -> T:
+        with contextlib.suppress(ValueError):
+            _waiting.remove(self)  # type: ignore[arg-type]
+        self._do()
+        while not self._outcome.done() and _do_next():
+            pass
+        return self._outcome.result()
+
+    def _do(self) -> None:
+        try:
+            work = self._work.pop()
+        except IndexError:  # Another thread has taken it.
+            return
+        try:
+            self._outcome.set_result(work())
+        except Exception as error:
+            self._outcome.set_exception(error)
+        finally:
+            self._outcome.cancel()  # After Ctrl-C there is no outcome, and nobody may wait for one.
+
+
+def _do_next() -> bool:
+    try:
+        job = _waiting.popleft()
+    except IndexError:
+        return False
+    job._do()
+    return True
+
+
+def _use_spare_core() -> None:
+    try:
+        while threading.main_thread().is_alive() and _do_next():  # A process that ends begins no more.
+            pass
+    finally:
+        _spare_cores.release()
