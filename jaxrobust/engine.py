@@ -86,6 +86,7 @@ from jaxrobust.core.numerics import (
 )
 from jaxrobust.core.stack.layout import Count, Layout, Mask, PyTree, Real
 from jaxrobust.core.stack.rows import Gram, Rows
+from jaxrobust.core.stack.tensors import accepts_tensors
 
 __all__ = [
     "ATTACK_KEYWORDS",
@@ -108,6 +109,7 @@ __all__ = [
     "Rows",
     "Sparsifier",
     "Stage",
+    "accepts_tensors",
     "as_component",
     "as_sent",
     "as_sparsifier",

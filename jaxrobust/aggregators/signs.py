@@ -322,6 +322,7 @@ class LASA(Aggregator, name="lasa"):
     """
 
     title = "LASA"
+    by_layer = True
     promise = "bounded"
     moves_with_data = False
     symmetric = True

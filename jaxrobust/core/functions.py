@@ -1,19 +1,22 @@
 """The public functions of a stack: checking, joining and flattening it, and its norms, distances and weighted sums."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrobust.core.components.component import compiled
 from jaxrobust.core.engines import geometry
+from jaxrobust.core.kernels import host
 from jaxrobust.core.numerics import joined, safe_sqrt
 from jaxrobust.core.stack import sharding
-from jaxrobust.core.stack.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.stack.layout import Layout, PyTree, count_rows, refuse_list_of_clients
 from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.stack.tensors import accepts_tensors
 
 
 def checked(updates: PyTree) -> PyTree:
@@ -28,11 +31,11 @@ def checked(updates: PyTree) -> PyTree:
             could be either clients or layers.
     """
     refuse_list_of_clients(updates)
-    Layout.of(updates)
+    count_rows(updates)
     return updates
 
 
-def _check_alike(trees: list[PyTree], what: str, skipped_axes: int) -> None:
+def _check_alike(trees: Sequence[PyTree], what: str, skipped_axes: int) -> None:
     treedef: Any
     first, treedef = jax.tree.flatten_with_path(trees[0])
     for index, tree in enumerate(trees):
@@ -62,13 +65,20 @@ def stack(updates: Iterable[PyTree]) -> PyTree:
         >>> stack([{"t": 1.0}, {"t": 2.0}])
         {'t': Array([1., 2.], dtype=float32)}
     """
-    clients = list(updates)
+    clients = tuple(updates)
     if not clients:
         raise ValueError("stack got no updates; pass at least one")
+    return _stack(clients)
+
+
+@accepts_tensors
+def _stack(clients: tuple[PyTree, ...]) -> PyTree:
+    def stacked(*leaves: Any) -> Array:
+        rows = host.stacked(leaves)
+        return jax.device_put(rows, may_alias=True) if isinstance(rows, np.ndarray) else rows
+
     _check_alike(clients, "client", 0)
-    return jax.tree.map(
-        lambda *leaves: jnp.stack([jnp.asarray(leaf, jnp.result_type(leaf)) for leaf in leaves]), *clients
-    )
+    return jax.tree.map(stacked, *clients)
 
 
 def join_stacks(first: PyTree, *others: PyTree) -> PyTree:
@@ -93,6 +103,7 @@ def join_stacks(first: PyTree, *others: PyTree) -> PyTree:
 _concat = compiled(join_stacks)
 
 
+@accepts_tensors
 def concat(first: PyTree, *others: PyTree) -> PyTree:
     """Joins stacks along the client axis, such as the honest updates and the forged ones.
 
@@ -117,6 +128,7 @@ def _flatten(updates: PyTree) -> Array:
     return joined(rows.blocks, rows.dtype)
 
 
+@accepts_tensors
 def flatten(updates: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
     """Turns a stack into a matrix with one row for each client.
 
@@ -134,16 +146,17 @@ def flatten(updates: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
         >>> matrix.shape, unflatten(matrix[0])["w"].shape
         ((3, 5), (2, 2))
     """
-    return _flatten(checked(updates)), Layout.of(updates)[0].unflatten
+    return _flatten(checked(updates)), accepts_tensors(Layout.of(updates)[0].unflatten)
 
 
-_norms = compiled(lambda updates: geometry.row_norms(Rows.of(updates)))
+_norms = compiled(lambda updates: geometry.row_norms(Rows.of(updates)), quick=True)
 
 _distances = compiled(lambda updates: safe_sqrt(geometry.squared_distances(Rows.of(updates))))
 
 _squared_distances = compiled(lambda updates: geometry.squared_distances(Rows.of(updates)))
 
 
+@accepts_tensors
 def norms(updates: PyTree) -> Array:
     """The Euclidean norm of each client's update, taken over all its leaves.
 
@@ -157,9 +170,11 @@ def norms(updates: PyTree) -> Array:
         >>> norms(jnp.array([[3.0, 4.0], [0.0, jnp.nan]]))
         Array([ 5., inf], dtype=float32)
     """
-    return jnp.asarray(_norms(checked(updates)))
+    lengths: Array = _norms(checked(updates))
+    return lengths
 
 
+@accepts_tensors
 def pairwise_distances(updates: PyTree, *, squared: bool = False) -> Array:
     """The Euclidean distance between every two clients' updates, taken over all their leaves.
 
@@ -201,6 +216,7 @@ def _weighted_sum(updates: PyTree, weights: ArrayLike) -> PyTree:
     return rows.layout.unflatten(geometry.combine(rows, per_row(rows, weights, "weights")))
 
 
+@accepts_tensors
 def weighted_sum(updates: PyTree, *, weights: ArrayLike) -> PyTree:
     """The sum of the clients' updates, each multiplied by its weight.
 

@@ -61,6 +61,7 @@ class Central(Mechanism):
         Array(1., dtype=float32)
     """
 
+    @engine.accepts_tensors
     def mean(
         self, updates: PyTree, *, key: Array, present: Mask = None, expected: Real | None = None
     ) -> PyTree:

@@ -131,6 +131,7 @@ def top_k(
 _mask = compiled(lambda updates, stage: stage._mask(updates))
 
 
+@engine.accepts_tensors
 def top_k_mask(
     updates: PyTree, *, fraction: float | None = None, k: int | None = None, scope: Scope = "leaf"
 ) -> PyTree:
@@ -267,6 +268,7 @@ def _encode(updates: PyTree, stage: TopK) -> Message:
     return Message(layout.treedef.unflatten(values), layout.treedef.unflatten(indices), layout, stage.scope)
 
 
+@engine.accepts_tensors
 def encode(
     updates: PyTree, *, fraction: float | None = None, k: int | None = None, scope: Scope = "leaf"
 ) -> Message:
@@ -305,6 +307,7 @@ def _scatter(values: Array, indices: Array, size: int) -> Array:
     return jax.vmap(one_row)(values, indices)
 
 
+@engine.accepts_tensors
 @jax.jit
 def decode(message: Message) -> PyTree:
     """Rebuilds the dense stack from sparse messages.

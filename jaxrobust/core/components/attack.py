@@ -20,9 +20,9 @@ from jaxrobust.core.components.keywords import (
 )
 from jaxrobust.core.components.running import Forgery, Info, is_skipped, present_for
 from jaxrobust.core.components.stages import once
-from jaxrobust.core.functions import checked
-from jaxrobust.core.stack.layout import Layout, PyTree, check_rows_like, refuse_list_of_clients
+from jaxrobust.core.stack.layout import Layout, PyTree, check_rows_like, count_rows, refuse_list_of_clients
 from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.stack.tensors import accepts_tensors
 
 _FROM_CALLER = ("against", "rule_state", "sparsifier", "sparsifier_key", "seating")
 ATTACK_KEYWORDS = (*_FROM_CALLER, "n", "attackers", "cohort", "honest")
@@ -107,6 +107,7 @@ class Attack(Attacker):
     attackers included.
     """
 
+    @accepts_tensors
     def init(self, honest: PyTree) -> PyTree:
         """Returns the state for the first call of `step`.
 
@@ -116,6 +117,7 @@ class Attack(Attacker):
         refuse_list_of_clients(honest)
         return self.initial_state(*Layout.of(honest))
 
+    @accepts_tensors
     def step(
         self,
         honest: PyTree,
@@ -142,20 +144,12 @@ class Attack(Attacker):
         Returns:
             A tuple `(forged, state, info)` of a stack of `f` updates, the next state and a dict of diagnostics.
         """
-        size = Layout.of(checked(honest))[1]
-        total = ClientCount(None if n is None else check_count(self.name, "n", n, least=self.f + 1))
-        context |= {
-            "key": key,
-            "against": None if against is None else as_rule(against),
-            "sparsifier": None if sparsifier is None else as_sparsifier(sparsifier).without_state(),
-        }
-        keywords = checked_keywords(self, context, size, _FROM_CALLER)
-        if subset := on_present_rows(honest, keywords):
-            # Tracing a step on the present rows alone raises the errors that a concrete mask calls for.
-            jax.eval_shape(lambda rows: self(rows, n=n, **subset[1]), subset[0])
+        context |= {"key": key, "n": n, "against": against, "sparsifier": sparsifier}
+        keywords, total = _checked(self, honest, context)
         result: tuple[PyTree, PyTree, Info] = _step(honest, self, state, keywords, total)
         return result
 
+    @accepts_tensors
     def __call__(self, honest: PyTree, *, key: Array | None = None, **context: Any) -> PyTree:
         """Runs one step from a fresh state, and returns only the forged stack.
 
@@ -164,11 +158,28 @@ class Attack(Attacker):
             key: A random key, as for `step`.
             **context: The further keywords of `step`, such as `against`.
         """
-        return self.step(honest, self.init(honest), key=key, **context)[0]
+        keywords, total = _checked(self, honest, context | {"key": key})
+        state = self.initial_state(*Layout.of(honest))
+        return (_search_once if "against" in keywords else _once)(honest, self, state, keywords, total)
 
 
-@compiled
-def _step(
+def _checked(attack: Attack, honest: PyTree, keywords: dict[str, Any]) -> tuple[dict[str, Any], ClientCount]:
+    """The keywords of a step, checked and converted for jit, and the number of clients that they give."""
+    refuse_list_of_clients(honest)
+    size, n = count_rows(honest), keywords.pop("n", None)
+    total = ClientCount(None if n is None else check_count(attack.name, "n", n, least=attack.f + 1))
+    if (against := keywords.get("against")) is not None:
+        keywords["against"] = as_rule(against)
+    if (sparsifier := keywords.get("sparsifier")) is not None:
+        keywords["sparsifier"] = as_sparsifier(sparsifier).without_state()
+    keywords = checked_keywords(attack, keywords, size, _FROM_CALLER)
+    if subset := on_present_rows(honest, keywords):
+        # Tracing a step on the present rows alone raises the errors that a concrete mask calls for.
+        jax.eval_shape(lambda rows: attack(rows, n=n, **subset[1]), subset[0])
+    return keywords, total
+
+
+def _run_step(
     stack: PyTree, attack: Attack, state: PyTree, keywords: dict[str, Any], total: ClientCount
 ) -> tuple[PyTree, PyTree, Info]:
     honest, cohort = Rows.of(stack, keywords.get("present")), None
@@ -181,6 +192,13 @@ def _step(
     if not holds_user_component(keywords.get("against")):
         refuse_unread(attack, keywords, context, ATTACK_KEYWORDS + tuple(declared(keywords.get("against"))))
     return as_sent(forged, context) if attack.f else forged, state, info or {}
+
+
+def _run_once(stack: PyTree, *args: Any) -> PyTree:
+    return _run_step(stack, *args)[0]
+
+
+_step, _search_once, _once = compiled(_run_step), compiled(_run_once), compiled(_run_once, quick=True)
 
 
 def attack_context(

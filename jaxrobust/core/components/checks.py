@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrobust.core.stack.tensors import to_numpy
+
 
 def is_traced(value: Any) -> bool:
     """Whether a value is a JAX tracer, whose contents are known only when the program runs.
@@ -84,15 +86,20 @@ def check_real(
     """
     if value is None or is_traced(value):
         return
-    values = np.asarray(value)
-    if values.dtype.kind in "bcOSU":
-        raise TypeError(f"{owner} needs a real number for {name}, got {name}={value!r}")
-    if np.isnan(values).any():
+    low = high = value
+    if type(value) is not float:
+        values = to_numpy(value)
+        if values.dtype.kind in "bcOSU":
+            raise TypeError(f"{owner} needs a real number for {name}, got {name}={value!r}")
+        if not values.size:
+            return
+        low, high = values.min(), values.max()
+    if low != low:
         raise ValueError(f"{owner} needs a number for {name}, got {name}={value}")
-    limits = [(">", np.greater, above), (">=", np.greater_equal, least)]
-    limits += [("<", np.less, below), ("<=", np.less_equal, most)]
-    for symbol, holds, limit in limits:
-        if limit is not None and not holds(values, limit).all():
+    limits = [(">", operator.gt, low, above), (">=", operator.ge, low, least)]
+    limits += [("<", operator.lt, high, below), ("<=", operator.le, high, most)]
+    for symbol, holds, extreme, limit in limits:
+        if limit is not None and not holds(extreme, limit):
             wanted = f"a finite {name}" if math.isinf(limit) else f"{name} {symbol} {limit:g}"
             raise ValueError(f"{owner} needs {wanted}, got {name}={value}")
 

@@ -9,7 +9,7 @@ import sys
 import traceback
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 import jax
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.components.checks import check_choice, check_count, is_traced
+from jaxrobust.core.kernels import host
 from jaxrobust.core.stack.layout import PyTree, is_float
 from jaxrobust.core.stack.sharding import under_auto_axes
 
@@ -130,6 +131,15 @@ def checked_value(cls: Any, name: str, value: Any) -> Any:
     )
 
 
+_PLAIN = frozenset({int, float, bool, str, types.NoneType})
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _is_stored_as_given(cls: Any, name: str, value: Any) -> bool:
+    """Remembers the check of a plain value, since a rule's function builds its component in every call."""
+    return checked_value(cls, name, value) is value
+
+
 REGISTRY: dict[str, type["Component"]] = {}
 
 
@@ -139,15 +149,19 @@ def _register_pytree(cls: Any) -> None:
     statics = [field.name for field in dataclasses.fields(cls) if field.name not in leaves]
 
     def flatten(component: Any) -> tuple[Any, Any]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(component, name)) for name in leaves]
-        return children, tuple(getattr(component, name) for name in statics)
+        field = component.__getattribute__
+        return tuple(map(field, leaves)), tuple(map(field, statics))
+
+    def flatten_with_keys(component: Any) -> tuple[Any, Any]:
+        children, values = flatten(component)
+        return list(zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)), values
 
     def unflatten(values: Any, children: Any) -> Any:
         component = object.__new__(cls)  # Transforms pass placeholder leaves, which would fail the checks.
         vars(component).update(zip([*statics, *leaves], [*values, *children], strict=True))
         return component
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, nested))
@@ -201,8 +215,13 @@ class Component:
             REGISTRY[name] = cls
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            self._set(field.name, checked_value(type(self), field.name, getattr(self, field.name)))
+        cls = type(self)
+        for name in _kinds(cls):
+            value = getattr(self, name)
+            if type(value) in _PLAIN and _is_stored_as_given(cls, name, value):
+                vars(self)[name] = value
+            else:
+                self._set(name, checked_value(cls, name, value))
         self.check()
 
     def _set(self, field: str, value: Any) -> None:
@@ -227,14 +246,15 @@ class Component:
         """A hook for checks on a step's keywords. It runs outside the step's jit, so values may still be concrete."""
 
 
-def _contents(value: Any) -> Iterator[Any]:
-    """Yields `value` and everything nested in it, including the static fields of components."""
-    yield value
+def _contents(value: Any) -> list[Any]:
+    """`value` and everything nested in it, including the static fields of components, but no plain number or text."""
+    found = [value]
     if isinstance(value, Component):
         value = vars(value)
-    if isinstance(value, dict | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _contents(part)
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ():
+        if type(part) not in _PLAIN:
+            found += _contents(part)
+    return found
 
 
 def parts(value: Any) -> list[Component]:
@@ -297,26 +317,35 @@ def in_dtype(component: Any, dtype: Any) -> Any:
     return jax.tree.map(cast, component)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *, quick: bool = False) -> Callable[..., Any]:
     """Jits a function of a stack, so that it also works on stacks that are sharded over Explicit mesh axes.
 
     If an argument holds a plain callable, the function is compiled anew on each call.
 
     Args:
         function: A function `(stack, *args)` whose arguments are all pytrees of arrays or components.
+        quick: Whether it takes only microseconds on a small stack. A CPU then runs it on the caller's thread.
     """
 
     @functools.wraps(function)
     def on_any_mesh(stack: PyTree, *args: Any) -> Any:
         return under_auto_axes(function, stack, *args)
 
-    cached = jax.jit(on_any_mesh, keep_unused=True)  # Even an unread stack determines the devices.
+    traced = jax.jit(on_any_mesh, keep_unused=True)  # Even an unread stack determines the devices.
+
+    @functools.partial(jax.jit, keep_unused=True)
+    @functools.wraps(function)
+    def eager(stack: PyTree, *args: Any) -> Any:
+        return host.on_calling_thread(traced(stack, *args), (stack, args))
 
     def call(stack: PyTree, *args: Any) -> Any:
-        if any(callable(part) and not isinstance(part, Component | str) for part in _contents(args)):
-            # A plain callable may read variables that have changed, so a cached program could be stale.
-            return jax.jit(lambda *inputs: on_any_mesh(*inputs), keep_unused=True)(stack, *args)
-        return cached(stack, *args)
+        is_eager = host.is_eager()
+        program = eager if is_eager and quick else traced
+        for part in _contents(args):
+            if callable(part) and not isinstance(part, Component):
+                # A plain callable may read variables that have changed, so a cached program could be stale.
+                program = jax.jit(lambda *inputs: on_any_mesh(*inputs), keep_unused=True)
+        return host.run(program, stack, *args) if is_eager else program(stack, *args)
 
     return call
 

@@ -84,7 +84,7 @@ def checked_mask(owner: str, name: str, present: Any, size: int) -> Any:
 
 
 def check_key(owner: str, key: Any) -> None:
-    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    is_typed = jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
     if np.ndim(key) != 0 if is_typed else (getattr(key, "dtype", None) != np.uint32 or np.ndim(key) != 1):
         raise TypeError(f"{owner} needs one random key, got key={key!r}; pass key=jax.random.key(seed)")
 
@@ -95,6 +95,16 @@ def checked_keywords(
     """Checks the keywords of a step on `size` rows, and converts them for jit. `also` lists further valid names."""
     keywords = {name: value for name, value in keywords.items() if value is not None}
     readers = (owner, keywords.get("against") if "against" in also else None)
+    if keywords:
+        keywords = _converted(owner, keywords, size, readers, also)
+    for part in parts(readers):
+        part._check_keywords(keywords)
+    return keywords
+
+
+def _converted(
+    owner: Component, keywords: dict[str, Any], size: int, readers: Any, also: Collection[str]
+) -> dict[str, Any]:
     known = {*KEYWORDS, *declared(readers), *also}
     for name in sorted(keywords.keys() - known - {OFFERED}):
         if not holds_user_component(readers) or isinstance(keywords[name], str):
@@ -113,8 +123,6 @@ def checked_keywords(
         hidden = is_traced(weights) or is_traced(keywords["present"])
         weights = None if hidden else np.asarray(weights)[np.asarray(keywords["present"])]
     check_real(owner.name, "weights", weights, least=0, below=math.inf)
-    for part in parts(readers):
-        part._check_keywords(keywords)
     return keywords
 
 

@@ -251,21 +251,35 @@ def _info_and_state(rows: Rows, outcome: Outcome, context: Context) -> tuple[Inf
     return info, where_tree(skipped, context.state, outcome.state)
 
 
-def step_rows(
-    rows: Rows, stage: "Stage", state: PyTree, keywords: dict[str, Any]
-) -> tuple[PyTree, PyTree, Info]:
-    """Runs a whole step on keywords that are already checked, and returns the result as a pytree."""
+def run_step(rows: Rows, stage: "Stage", state: PyTree, keywords: dict[str, Any]) -> Outcome:
+    """Runs a whole step on keywords that are already checked. The outcome's state and `info` are final."""
     rows = dataclasses.replace(rows, present=keywords.get("present"))
     context = open_context(stage, state, keywords)
     outcome = run(in_dtype(stage, rows.dtype), rows, context)
     refuse_unread(stage, keywords, context, [IN_ORDER])
     refuse_dropped_weights(stage, keywords, context)
     info, state = _info_and_state(rows, outcome, context)
-    if outcome.update is not None:
-        result = outcome.rows.layout.unflatten(outcome.update)
-    else:
-        result = to_stack(outcome.rows.absent_as_zero())
-        info |= {} if outcome.rows.present is None else {"present": outcome.rows.present}
-    if "skipped" in info:
-        result = jax.tree.map(lambda leaf: jnp.where(info["skipped"], 0, leaf), result)
-    return result, state, info
+    if outcome.update is None and outcome.rows.present is not None:
+        info["present"] = outcome.rows.present
+    return outcome._replace(state=state, info=info)
+
+
+def unless_skipped(result: PyTree, info: Info) -> PyTree:
+    if "skipped" not in info:
+        return result
+    return jax.tree.map(lambda leaf: jnp.where(info["skipped"], 0, leaf), result)
+
+
+def result_of(outcome: Outcome) -> PyTree:
+    """The update or the stack of a whole step, as a pytree."""
+    if outcome.update is None:
+        return unless_skipped(to_stack(outcome.rows.absent_as_zero()), outcome.info)
+    return unless_skipped(outcome.rows.layout.unflatten(outcome.update), outcome.info)
+
+
+def step_rows(
+    rows: Rows, stage: "Stage", state: PyTree, keywords: dict[str, Any]
+) -> tuple[PyTree, PyTree, Info]:
+    """The result, the next state and the `info` of a whole step on keywords that are already checked."""
+    outcome = run_step(rows, stage, state, keywords)
+    return result_of(outcome), outcome.state, outcome.info

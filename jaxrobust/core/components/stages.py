@@ -1,6 +1,7 @@
 """The base classes of rules, pre-aggregators and sparsifiers, and the checks and the jit around their step."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar, Literal
 
@@ -11,11 +12,21 @@ from jax import Array
 from jaxrobust.core.components.component import Component, compiled, declared
 from jaxrobust.core.components.context import IN_ORDER, Context, check_client_ids
 from jaxrobust.core.components.keywords import checked_keywords, on_present_rows
-from jaxrobust.core.components.running import Aggregate, Info, Outcome, rejected_clients, step_rows
+from jaxrobust.core.components.running import (
+    Aggregate,
+    Info,
+    Outcome,
+    rejected_clients,
+    result_of,
+    run_step,
+    step_rows,
+    unless_skipped,
+)
 from jaxrobust.core.engines.columns import to_stack
-from jaxrobust.core.functions import checked
-from jaxrobust.core.stack.layout import Layout, PyTree, refuse_list_of_clients
+from jaxrobust.core.kernels import host
+from jaxrobust.core.stack.layout import Layout, PyTree, count_rows, refuse_list_of_clients
 from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.stack.tensors import accepts_tensors
 
 
 class Stage(Component):
@@ -48,6 +59,7 @@ class Stage(Component):
         returns_signs: Whether the result has entries of size 1 whatever the size of the rows, so that it cannot
             stand for a model.
         refuses_absent_rows: Whether the stage cannot take a `present` mask.
+        by_layer: Whether the result depends on how the coordinates are divided into leaves.
     """
 
     per_client: ClassVar[bool] = False
@@ -59,6 +71,7 @@ class Stage(Component):
     adapts_radius: ClassVar[bool] = False
     returns_signs: ClassVar[bool] = False
     refuses_absent_rows: ClassVar[bool] = False
+    by_layer: ClassVar[bool] = False
 
     def initial_state(self, layout: Layout, n: int) -> PyTree:
         """Override this to keep state between steps.
@@ -89,6 +102,7 @@ class Stage(Component):
         """The number of clients that `state` has rows for, or None if the stage keeps no state per client."""
         return len(jax.tree.leaves(state)[0]) if self.per_client else None
 
+    @accepts_tensors
     def init(self, updates: PyTree) -> PyTree:
         """Returns the state for the first call of `step`.
 
@@ -99,6 +113,7 @@ class Stage(Component):
         refuse_list_of_clients(updates)
         return self.initial_state(*Layout.of(updates))
 
+    @accepts_tensors
     def step(
         self, updates: PyTree, state: PyTree, *, key: Array | None = None, **context: Any
     ) -> tuple[PyTree, PyTree, Info]:
@@ -118,8 +133,10 @@ class Stage(Component):
                 discarded. With a `present` mask, `info["skipped"]` says whether too few rows were present, in which
                 case the result is zero and the state is unchanged. The stage may add diagnostics of its own.
         """
-        return step(self, checked(updates), state, context | {"key": key})
+        refuse_list_of_clients(updates)
+        return step(self, updates, state, context | {"key": key})
 
+    @accepts_tensors
     def __call__(self, updates: PyTree, *, key: Array | None = None, **context: Any) -> PyTree:
         """Runs one step from a fresh state, and returns only its result.
 
@@ -128,7 +145,8 @@ class Stage(Component):
             key: A random key, which only a random stage needs.
             **context: The further keywords of `step`.
         """
-        return once(self, checked(updates), context | {"key": key})
+        refuse_list_of_clients(updates)
+        return once(self, updates, context | {"key": key})
 
 
 def is_random(stage: Component) -> bool:
@@ -141,7 +159,7 @@ def is_random(stage: Component) -> bool:
 
 
 def _checked(stage: Stage, updates: PyTree, keywords: dict[str, Any]) -> dict[str, Any]:
-    keywords = checked_keywords(stage, keywords, Layout.of(updates)[1], [IN_ORDER])
+    keywords = checked_keywords(stage, keywords, count_rows(updates), [IN_ORDER])
     if subset := on_present_rows(updates, keywords):
         # Tracing a step on the present rows alone raises the errors that a concrete mask calls for.
         jax.eval_shape(lambda rows: once(stage, rows, subset[1]), subset[0])
@@ -160,23 +178,43 @@ def step(
 
 def once(stage: Stage, updates: PyTree, keywords: dict[str, Any]) -> PyTree:
     """`Stage.__call__`, which likewise accepts lists of layers of one shape."""
-    return _once(updates, stage, _checked(stage, updates, keywords))
+    keywords = _checked(stage, updates, keywords)
+    if not host.is_large(updates) or updates.ndim < 2 or not host.is_eager():
+        return _once(updates, stage, keywords)
+    (stack,) = host.aligned([updates])
+    result, factors = _once_or_factors(stack, stage, keywords)
+    return result if factors is None else host.scaled(stack, factors, in_place=stack is not updates)
 
 
-@compiled
+@functools.partial(compiled, quick=True)
 def _step(
     updates: PyTree, stage: Stage, state: PyTree, keywords: dict[str, Any]
 ) -> tuple[PyTree, PyTree, Info]:
     return step_rows(Rows.of(updates), stage, state, keywords)
 
 
-@compiled
-def _once(updates: PyTree, stage: Stage, keywords: dict[str, Any]) -> PyTree:
-    rows = Rows.of(updates)
+def _first_step(rows: Rows, stage: Stage, keywords: dict[str, Any]) -> Outcome:
     state, keywords = stage.initial_state(rows.layout, len(rows)), keywords | {IN_ORDER: ()}
     if stage._population(state) is not None:  # A fresh state is the same for every client.
         keywords.pop("client_ids", None)
-    return step_rows(rows, stage, state, keywords)[0]
+    return run_step(rows, stage, state, keywords)
+
+
+@functools.partial(compiled, quick=True)
+def _once(updates: PyTree, stage: Stage, keywords: dict[str, Any]) -> PyTree:
+    return result_of(_first_step(Rows.of(updates), stage, keywords))
+
+
+@compiled
+def _once_or_factors(stack: Array, stage: Stage, keywords: dict[str, Any]) -> tuple[PyTree, Array | None]:
+    """The result or else, if the stage only scales the rows, their factors."""
+    given = Rows.of(stack)
+    outcome = _first_step(given, stage, keywords)
+    rows = outcome.rows.absent_as_zero()
+    keeps_data = outcome.update is None and rows.blocks is given.blocks and stack.dtype == rows.dtype
+    if not keeps_data or rows.mixing is None or rows.mixing.matrix.ndim > 1:
+        return result_of(outcome), None
+    return None, unless_skipped(rows.mixing.apply(jnp.ones((len(rows), 1), rows.dtype))[:, 0], outcome.info)
 
 
 def info_by_client(rows: Rows, info: Info | None = None) -> Info:
@@ -311,6 +349,8 @@ class Sparsifier(Stage):
     """
 
     moves_with_data = False
+
+    by_layer = True
 
     def compress(
         self, updates: PyTree, context: Context

@@ -1,6 +1,7 @@
 """Checking that a pytree is a stack, and converting between its leaves and flat coordinates."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -56,20 +57,48 @@ def refuse_list_of_clients(stack: PyTree) -> None:
         )
 
 
-def _float_dtypes(leaves: list[tuple[Any, Any]]) -> tuple[np.dtype[Any], ...]:
-    dtypes: list[Any] = [
-        jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) for _, leaf in leaves
-    ]
+@functools.lru_cache(maxsize=256)
+def _float_dtypes(given: tuple[Any, ...], default: np.dtype[Any]) -> tuple[np.dtype[Any] | None, ...]:
+    """Each leaf's dtype in JAX, or None if it is no float. `default` is JAX's float, and so tells if x64 is on."""
+    dtypes: list[Any] = [jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) for dtype in given]
     if all(jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_ for dtype in dtypes):
-        return (jnp.result_type(float),) * len(dtypes)
-    for (path, _), dtype in zip(leaves, dtypes, strict=True):
-        if not is_float(dtype):
-            raise TypeError(
-                f"{_describe(path)} has dtype {dtype}, but updates are real floats; leave it out "
-                "(set it to None, or pass only the parameters, as in nnx.state(model, nnx.Param)) or cast it. "
-                "For a torch state_dict, use jaxrobust.integrations.state_dicts.aggregate_state_dicts"
+        return (default,) * len(dtypes)
+    return tuple(np.dtype(dtype) if is_float(dtype) else None for dtype in dtypes)
+
+
+def _refuse_shapes(stack: PyTree) -> None:
+    """Says why the leaves have no client axis in common."""
+    leaves = jax.tree.leaves_with_path(stack)
+    if not leaves:
+        raise ValueError("the stack has no arrays; pass a pytree whose leaves have a leading client axis")
+    for path, leaf in leaves:
+        if not getattr(leaf, "shape", ()):
+            raise ValueError(
+                f"{_describe(path)} has no client axis; build the stack with jr.stack or jax.vmap"
             )
-    return tuple(np.dtype(dtype) for dtype in dtypes)
+    first, n = leaves[0][0], leaves[0][1].shape[0]
+    path, leaf = next((path, leaf) for path, leaf in leaves if leaf.shape[0] != n)
+    raise ValueError(
+        f"leaves disagree on the number of clients: {_describe(first)} has {n} rows but "
+        f"{_describe(path)} has {leaf.shape[0]}; give every leaf the same leading client axis"
+    )
+
+
+def _refuse_dtype(stack: PyTree, index: int) -> None:
+    path, leaf = jax.tree.leaves_with_path(stack)[index]
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    raise TypeError(
+        f"{_describe(path)} has dtype {dtype}, but updates are real floats; leave it out "
+        "(set it to None, or pass only the parameters, as in nnx.state(model, nnx.Param)) or cast it. "
+        "For a torch state_dict, use jaxrobust.integrations.state_dicts.aggregate_state_dicts"
+    )
+
+
+def count_rows(stack: PyTree) -> int:
+    """Checks a stack and returns its number of rows, at once if it is a single array of floats."""
+    if getattr(getattr(stack, "dtype", None), "kind", None) == "f" and stack.shape:
+        return int(stack.shape[0])
+    return Layout.of(stack)[1]
 
 
 @jax.tree_util.register_static
@@ -95,22 +124,17 @@ class Layout:
             stack: A stack of arrays or `jax.ShapeDtypeStruct`s. If all its leaves are integers, they count as
                 floats.
         """
-        leaves, treedef = jax.tree.flatten_with_path(stack)
-        if not leaves:
-            raise ValueError("the stack has no arrays; pass a pytree whose leaves have a leading client axis")
-        for path, leaf in leaves:
-            if not getattr(leaf, "shape", ()):
-                raise ValueError(
-                    f"{_describe(path)} has no client axis; build the stack with jr.stack or jax.vmap"
-                )
-        first, n = leaves[0][0], leaves[0][1].shape[0]
-        for path, leaf in leaves:
-            if leaf.shape[0] != n:
-                raise ValueError(
-                    f"leaves disagree on the number of clients: {_describe(first)} has {n} rows but "
-                    f"{_describe(path)} has {leaf.shape[0]}; give every leaf the same leading client axis"
-                )
-        return Layout(treedef, tuple(leaf.shape[1:] for _, leaf in leaves), _float_dtypes(leaves)), n
+        leaves, treedef = jax.tree.flatten(stack)
+        shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+        if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+            _refuse_shapes(stack)
+        dtypes: Any = _float_dtypes(
+            tuple(leaf.dtype for leaf in leaves), jax.dtypes.canonicalize_dtype(float)
+        )
+        for index, dtype in enumerate(dtypes):
+            if dtype is None:
+                _refuse_dtype(stack, index)
+        return Layout(treedef, tuple(shape[1:] for shape in shapes), dtypes), shapes[0][0]
 
     @staticmethod
     def of_update(update: PyTree) -> "Layout":
