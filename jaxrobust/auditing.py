@@ -1,5 +1,6 @@
 """Runs many update attacks against one rule for a single round, and tabulates their damage."""
 
+import dataclasses
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -137,6 +138,10 @@ def _forgeries(
     attack: Attack, rule: Stage, honest: PyTree, seatings: list[Seating], keywords: dict[str, Any]
 ) -> Iterable[PyTree]:
     """The forged updates for each seating. A search is run for each, as its best answer depends on its place."""
+    if isinstance(
+        attack, Optimize
+    ):  # An audit measures one round, so the attackers have no later one to spare.
+        attack = dataclasses.replace(attack, foresight=1)
     if "against" not in declared(attack) or rule.symmetric:
         return [attack(honest, against=rule, **keywords)] * len(seatings)
     return map(jax.jit(lambda seating: attack(honest, against=rule, seating=seating, **keywords)), seatings)

@@ -48,6 +48,13 @@ RULES = names(jr.Aggregator)
 TRANSFORMS = names(jr.PreAggregator, jr.Sparsifier)
 ATTACKS = names(jr.Attack)
 TRAINING_ATTACKS = names(jr.attacks.TrainingAttack)
+SEARCHES = [
+    "tuned_alie",
+    "tuned_ipm",
+    "optimize",
+    "lookahead",
+    "lookahead_backdoor",
+]  # These have no derivative.
 # Between them these reach every kernel, so they stand for all where only the kernels can differ.
 KERNEL_RULES = [
     "trimmed_mean",

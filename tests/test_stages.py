@@ -14,7 +14,17 @@ from numpy.testing import assert_allclose
 import jaxrobust as jr
 from jaxrobust import aggregators, attacks, sparsify
 from tests import reference
-from tests.catalogue import ATTACKS, DEALS_ROWS_AT_RANDOM, KEY, RULES, TRANSFORMS, build, names, normal
+from tests.catalogue import (
+    ATTACKS,
+    DEALS_ROWS_AT_RANDOM,
+    KEY,
+    RULES,
+    SEARCHES,
+    TRANSFORMS,
+    build,
+    names,
+    normal,
+)
 from tests.passes import with_further_passes
 from tests.toy_problem import needed_by
 
@@ -205,6 +215,9 @@ def test_any_number_of_many_rows_may_be_absent(name):
 def test_a_batch_gives_each_result_and_derivatives_match_finite_differences(name):
     stage, stacks, direction = build(name), 1 + rows(2, N, D), rows(N, D, seed=1)
     alone = np.stack([run(stage, stack)[0] for stack in stacks])
+    if name in SEARCHES:  # tests/attacks/test_derivatives.py checks that they refuse one
+        assert_allclose(jax.vmap(lambda x: step(stage, x)[0])(stacks), alone, rtol=1e-9, atol=1e-9)
+        return
     probe, nudge = rows(*alone.shape[1:], seed=2), jax.tree.map(lambda leaf: 0.3, stage)
 
     def with_derivatives(stack, stage):
@@ -225,19 +238,19 @@ def test_a_batch_gives_each_result_and_derivatives_match_finite_differences(name
         0.3 * leaf for leaf in jax.tree.leaves(by_settings)
     )
     assert_allclose(reverse, tangents, rtol=1e-8, atol=1e-9)
-    if name != "optimize":  # its search counts as a constant
-        up, down = (
-            run(jax.tree.map(lambda x, h=h: x + 0.3 * h, stage), stacks[0] + h * direction)[0]
-            for h in (1e-6, -1e-6)
-        )
-        assert_allclose(tangents[0], np.vdot(up - down, probe) / 2e-6, rtol=1e-4, atol=1e-6)
+    up, down = (
+        run(jax.tree.map(lambda x, h=h: x + 0.3 * h, stage), stacks[0] + h * direction)[0]
+        for h in (1e-6, -1e-6)
+    )
+    assert_allclose(tangents[0], np.vdot(up - down, probe) / 2e-6, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ATTACKS)
 def test_an_attack_has_finite_gradients_at_duplicate_rows_and_may_have_no_attackers(name):
     with jax.enable_x64(False):
-        gradient = jax.jit(jax.grad(lambda x: step(build(name), x)[0].sum()))
+        of = (lambda function: function) if name in SEARCHES else jax.grad
+        gradient = jax.jit(of(lambda x: step(build(name), x)[0].sum()))
         for x in (np.ones((7, 3), np.float32), np.zeros((7, 3), np.float32), np.resize(normal(2, 3), (7, 3))):
             assert np.isfinite(gradient(x)).all()
         assert jax.eval_shape(lambda x: step(build(name, 0), x)[0], normal(7, 3)).shape == (0, 3)

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import engine
+from jaxrobust.attacks.formations import FORMATIONS, Found, best_formation, fresh_trials
 from jaxrobust.attacks.knowledge import deviation, farthest
 from jaxrobust.attacks.search import (
+    FORESIGHT,
     Score,
     Simulation,
     candidate_at,
     climb,
     nan_as_worst,
+    refusing_derivatives,
 )
 from jaxrobust.engine import (
     Attack,
@@ -72,7 +75,7 @@ class Optimize(Attack, name="optimize"):
 
     The formula, the arguments and the paper are those of [`optimize`][jaxrobust.attacks.optimize].
 
-    `info["objective"]` is the value of the objective that the forged updates reached on the simulated rule.
+    `info["objective"]` is the objective that the forged updates reached on the simulated rule in this round.
     """
 
     title = "gradient ascent"
@@ -86,6 +89,7 @@ class Optimize(Attack, name="optimize"):
     temperature: Real = 0.1
     max_distance: Real | None = None
     max_norm: Real | None = None
+    foresight: int = FORESIGHT
 
     def check(self) -> None:
         if callable(self.objective):
@@ -97,7 +101,8 @@ class Optimize(Attack, name="optimize"):
                 f"{self.name} takes objective='target' and target= together; pass both or neither"
             )
         check_count(self.name, "steps", self.steps)
-        check_count(self.name, "starts", self.starts, least=1)
+        for name in ("starts", "foresight"):
+            check_count(self.name, name, getattr(self, name), least=1)
         for name in ("temperature", "max_distance", "max_norm"):
             check_real(self.name, name, getattr(self, name), above=0, below=jnp.inf)
 
@@ -107,7 +112,7 @@ class Optimize(Attack, name="optimize"):
             context = server.context.at(self, (), honest_mean=layout.unflatten(server.mean))
             return lambda update: jnp.asarray(context.call(objective, layout.unflatten(update)), update.dtype)
         if self.target is not None:
-            target = lax.stop_gradient(layout.flatten(self.target, "target"))
+            target = layout.flatten(self.target, "target")
             return lambda update: -engine.length(update - target)
         if objective == "oppose":
             return lambda update: jnp.sum((server.mean - update) * engine.unit(server.mean))
@@ -115,19 +120,23 @@ class Optimize(Attack, name="optimize"):
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
         server = Simulation(honest, self.f, context, self.max_distance, self.max_norm)
-        score = self._score(server)
-        offsets, values = _starts(server, score)
-        values, best = lax.top_k(values, min(self.starts, len(values)))
-        ascend = functools.partial(climb, server, score, lax.stop_gradient(self.temperature), self.steps)
-        keys = jax.random.split(context.key, len(best))
-        starts = lax.map(functools.partial(candidate_at, offsets), best)
-        offsets, values = lax.map(lambda start: ascend(*start), (starts, values, keys))
-        forged = lax.stop_gradient(server.rows_at(candidate_at(offsets, jnp.argmax(values))))
-        mean = engine.row_mean(honest)
-        return Forgery(
-            forged + (mean - lax.stop_gradient(mean))[None],
-            info={"objective": lax.stop_gradient(jnp.max(values))},
-        )
+        score = refusing_derivatives(self.name, self)._score(server)
+        judge = server.judge(score, self.foresight)
+        lines, values = _starts(server, score)
+        uphill = engine.unit(server.score(jax.grad(score), candidate_at(lines, jnp.argmax(values))))
+        apart = best_formation(server, judge, uphill, fresh_trials(honest.dtype), len(FORMATIONS))
+        values = nan_as_worst(jnp.append(values, score(apart.update)))
+        values, chosen = lax.top_k(values, min(self.starts, len(values)))
+
+        def ascend(best: Found, start: tuple[Array, Array, Array]) -> tuple[Found, None]:
+            index, value, key = start
+            offsets = jnp.where(index < len(lines), candidate_at(lines, index)[None], apart.offsets)
+            offsets, _ = climb(server, score, self.temperature, self.steps, offsets, value, key)
+            return best.or_better(Found(*judge(offsets), offsets, best.formation)), None
+
+        best, _ = lax.scan(ascend, apart, (chosen, values, jax.random.split(context.key, len(chosen))))
+        best = refusing_derivatives(self.name, best)
+        return Forgery(server.rows_at(best.offsets), info={"objective": score(best.update)})
 
 
 def optimize(
@@ -143,18 +152,19 @@ def optimize(
     temperature: Real = 0.1,
     max_distance: Real | None = None,
     max_norm: Real | None = None,
+    foresight: int = FORESIGHT,
     **context: Any,
 ) -> PyTree:
     r"""Updates that are optimised against a given rule by gradient ascent, one for each attacker.
 
     $$ \max_{b_1, \dots, b_f} J(\mathrm{rule}(x_1, \dots, x_{n-f}, b_1, \dots, b_f)) $$
 
-    The attack first tunes the strength of several fixed attacks. From the best of those it climbs the
-    gradient of a smoothed version of the rule, and it returns the updates that scored best on the exact rule.
-    If the step is given a `sparsifier`, the search passes its candidates through that too. It is a local
-    search, so its damage is a lower bound.
+    The attack first tunes the strength of several fixed attacks, and of formations in which the attackers spread
+    out, split into roles or sacrifice a decoy. From the best of those it climbs the gradient of a smoothed version
+    of the rule, and it returns the updates that scored best on the exact rule. If the step is given a `sparsifier`,
+    the search passes its candidates through that too. It is a local search, so its damage is a lower bound.
 
-    Under differentiation, the forged updates move with the honest mean, and the search counts as a constant.
+    The search has no derivative, so differentiating the forged updates raises an error.
 
     Args:
         honest: A stack of the honest updates that the attacker knows.
@@ -167,12 +177,14 @@ def optimize(
             receives `honest_mean`, and keywords such as `params`, if it names them.
         target: The update that the aggregate should approach, as a tree shaped like one update.
         steps: The number of ascent steps from each starting point.
-        starts: The number of starting points. There are eight to choose from.
+        starts: The number of starting points. There are nine to choose from.
         temperature: The highest temperature at which the rule is smoothed. Each step draws one between that
             and a tenth of it.
         max_distance: How far from the honest mean the search may go. By default it is 100 times the distance
             of the farthest honest update.
         max_norm: The largest norm that a forged update may have. By default there is no such limit.
+        foresight: If the step is given a `rule_state`, as in a round, updates are judged by what they go on
+            scoring when they are sent for this many rounds. With 1, only the present round counts.
         **context: Further keywords of `Attack.step`, such as `n`, `rule_state` and `sparsifier`, and those
             that the rule needs.
 
@@ -181,7 +193,7 @@ def optimize(
         least two honest updates.
 
     Cost:
-        It evaluates the rule about 900 times by default.
+        It evaluates the rule about 1,000 times by default, and twice as often if it plans against a state.
 
     Paper:
         None: the search is this library's own, though optimising an attack against a defence is an old idea.
@@ -193,5 +205,5 @@ def optimize(
         >>> Median()(jnp.append(honest, forged))
         Array(2., dtype=float32)
     """
-    attack = Optimize(f, objective, target, steps, starts, temperature, max_distance, max_norm)
+    attack = Optimize(f, objective, target, steps, starts, temperature, max_distance, max_norm, foresight)
     return attack(honest, against=against, key=key, **context)

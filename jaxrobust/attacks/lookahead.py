@@ -12,12 +12,13 @@ from jax import Array, lax
 
 from jaxrobust import engine
 from jaxrobust.attacks.backdoors import Backdoor
-from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.attacks.search import Simulation, candidate_at, climb, why_no_derivative
+from jaxrobust.attacks.formations import FORMATIONS, Found, best_formation, next_trials
+from jaxrobust.attacks.search import FORESIGHT, Simulation, climb, refusing_derivatives, why_no_derivative
 from jaxrobust.attacks.training import Trainer, TrainingAttack
-from jaxrobust.engine import Context, Forgery, Layout, PyTree, Rows, check_choice, check_count, static
+from jaxrobust.engine import Context, Count, Forgery, Layout, PyTree, Rows, check_choice, check_count, static
 
 _RAREST = 3  # A class with fewer examples counts as having this many, so that no single example dominates.
+_MOST_CLASSES = 2**15  # Any further classes share their counts with these.
 
 
 def _class_labels(batch: PyTree) -> Array | None:
@@ -51,27 +52,31 @@ class ExampleMemory(NamedTuple):
     def size(self) -> int:
         return len(jax.tree.leaves(self.examples)[0])
 
-    def with_batches_of(self, client: Trainer) -> "ExampleMemory":
-        """The memory after this client's batches of the round have replaced the oldest examples."""
+    def with_batches(self, batches: PyTree, clients: Count) -> "ExampleMemory":
+        """The memory after the batches of the first `clients` of a stack have replaced the oldest examples."""
 
         def write(stored: Array, batches: Array) -> Array:
-            return stored.at[slots].set(batches.reshape(-1, *stored.shape[1:])[:count], unique_indices=True)
+            new = batches.reshape(-1, *stored.shape[1:])[: len(slots)]
+            return stored.at[slots].set(new, mode="drop", unique_indices=True)
 
-        stored, batches = jax.tree.leaves(self.examples)[0], jax.tree.leaves(client.batches)[0]
-        count = min(batches.size // stored[0].size, self.size)
-        slots = (self.written + jnp.arange(count, dtype=jnp.int32)) % self.size
+        stored, stack = jax.tree.leaves(self.examples)[0], jax.tree.leaves(batches)[0]
+        each = stack[0].size // stored[0].size
+        numbers = jnp.arange(min(len(stack) * each, self.size), dtype=jnp.int32)
+        count = jnp.minimum(jnp.asarray(clients * each, jnp.int32), self.size)
+        slots = jnp.where(numbers < count, (self.written + numbers) % self.size, self.size + numbers)
         written = self.written + count
         written = jnp.where(written >= 2 * self.size, written - self.size, written)
-        return ExampleMemory(jax.tree.map(write, self.examples, client.batches), written)
+        return ExampleMemory(jax.tree.map(write, self.examples, batches), written)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> PyTree:
         """Examples drawn with replacement. Every class is equally likely, which undoes the attackers' own skew."""
         is_filled = jnp.arange(self.size, dtype=jnp.int32) < self.written
         chances = is_filled.astype(jnp.float32)
         if (labels := _class_labels(self.examples)) is not None:
-            ordered = jnp.sort(jnp.where(is_filled, labels, jnp.iinfo(labels.dtype).max))
-            counts = jnp.searchsorted(ordered, labels, "right") - jnp.searchsorted(ordered, labels, "left")
-            chances /= jnp.maximum(counts, _RAREST).astype(chances.dtype)
+            classes = labels.astype(jnp.int32) % _MOST_CLASSES
+            chances /= jnp.maximum(
+                jnp.zeros(_MOST_CLASSES, chances.dtype).at[classes].add(chances)[classes], _RAREST
+            )
         drawn = jax.random.choice(key, self.size, shape, p=chances / jnp.sum(chances))
         return jax.tree.map(lambda leaf: leaf[drawn], self.examples)
 
@@ -126,7 +131,6 @@ _DIRECTION_RATE = 0.15  # The weight of a new gradient in the moving average tha
 _BIAS_RATE = 0.1  # The weight of a new round in the moving average of the bias.
 _POOLED = 2  # The simulated client stands for many, so its batches are this many times as large.
 _SCORED_BATCHES = 8
-_EVALUATIONS = 28
 _TEMPERATURE = 0.1
 _TINY = 1e-12  # Adam has no derivative where all its gradients have been exactly zero.
 
@@ -147,9 +151,10 @@ class PlannedAttack(TrainingAttack):
     every: int = 4
     memory: int = 2048
     steps: int = 8
+    foresight: int = FORESIGHT
 
     def check(self) -> None:
-        for name in ("rounds", "horizon", "every", "memory"):
+        for name in ("rounds", "horizon", "every", "memory", "foresight"):
             if getattr(self, name) is not None:
                 check_count(self.name, name, getattr(self, name), least=1)
         check_count(self.name, "steps", self.steps)
@@ -169,6 +174,8 @@ class PlannedAttack(TrainingAttack):
             "memory": ExampleMemory.empty(self.name, batch, self.memory)._asdict(),
             "direction": zeros,
             "bias": zeros,
+            "formation": jnp.asarray(FORMATIONS[0], layout.dtype),
+            "sent": jnp.zeros((self.f, layout.size), layout.dtype),
             "forecast": jnp.zeros((), layout.dtype),
             "attacks": jnp.zeros((), jnp.int32),
         }
@@ -176,35 +183,47 @@ class PlannedAttack(TrainingAttack):
     def forge(self, honest: Rows, context: Context) -> Forgery:
         """Remembers the round's examples, renews the plan if that is due, and steers the rule along it."""
         state, attacks = context.state, context.state["attacks"]
-        memory, _ = context["clients"].in_turn(
-            lambda client, memory: (memory.with_batches_of(client), None), ExampleMemory(**state["memory"])
-        )
+        _, batches = context["clients"].in_turn(lambda client, _: (None, client.batches), None)
+        memory = ExampleMemory(**state["memory"]).with_batches(batches, context["attackers"])
         plan_key, root_key, climb_key = jax.random.split(jax.random.fold_in(context.key, 0x91A), 3)
         server = Simulation(honest, self.f, _without_secrets(honest, context, memory, root_key), None)
 
-        def renewed() -> tuple[Array, Array]:
-            forecast, slope = self._slope(context, server, memory, plan_key)
-            return state["direction"] + _DIRECTION_RATE * (slope - state["direction"]), forecast
+        def renewed(plan: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            key = jax.random.fold_in(
+                plan_key, plan[0]
+            )  # so that no compiler moves the forecast out of the loop
+            forecast, slope = refusing_derivatives(self.name, self._slope(context, server, memory, key))
+            return jnp.zeros_like(is_due), plan[1] + _DIRECTION_RATE * (slope - plan[1]), forecast
 
-        # On a GPU a branch makes the host wait, which costs far less than the forecast that it skips.
+        # This loop runs once or not at all. Unlike a branch, it skips the forecast under vmap too.
         is_due = (attacks < EARLY_PLANS) | (attacks % self.every == 0)
-        direction, forecast = lax.stop_gradient(
-            renewed()
-            if self.every == 1
-            else lax.cond(is_due, renewed, lambda: (state["direction"], state["forecast"]))
+        plan = is_due, state["direction"], state["forecast"]
+        _, direction, forecast = (
+            renewed(plan) if self.every == 1 else lax.while_loop(lambda plan: plan[0], renewed, plan)
         )
-        offsets = self._steer(server, engine.unit(direction), climb_key)
-        achieved = _finite_or(server.score(lambda update: update - server.mean, offsets), state["bias"])
+        found = refusing_derivatives(self.name, self._steer(server, engine.unit(direction), climb_key))
+        forged, achieved = (
+            server.rows_at(found.offsets),
+            _finite_or(found.update - server.mean, state["bias"]),
+        )
         rate = jnp.maximum(_BIAS_RATE, 1 / (attacks + 1).astype(achieved.dtype))
         state = {
             "memory": memory._asdict(),
             "direction": direction,
             "bias": state["bias"] + rate * (achieved - state["bias"]),
+            "formation": found.formation,
+            "sent": forged,
             "forecast": forecast,
             "attacks": attacks + 1,
         }
         info = {"forecast": forecast, "push": jnp.sum(achieved * engine.unit(direction))}
-        return Forgery(server.rows_at(offsets), state, info)
+        return Forgery(forged, state, info)
+
+    def _rounds_left(self, context: Context, otherwise: int) -> Count:
+        """The rounds to the end, this one included. A run that goes on beyond `rounds` counts as one without an end."""
+        if self.rounds is None:
+            return otherwise
+        return jnp.where(context.round_index < self.rounds, self.rounds - context.round_index, otherwise)
 
     def _slope(
         self, context: Context, server: Simulation, memory: ExampleMemory, key: Array
@@ -214,14 +233,13 @@ class PlannedAttack(TrainingAttack):
         client = clients.first
         *local_steps, size = _batch_axes(client)
         horizon = max(1, self.horizon // math.prod(local_steps))
-        ahead: int | Array = horizon
-        if self.rounds is not None:  # A run that goes on beyond them is forecast as one without an end.
-            ahead = jnp.where(
-                context.round_index < self.rounds, self.rounds - 1 - context.round_index, horizon
-            )
-        keys = jax.random.split(key, 4)
-        training = memory.draw(keys[0], (horizon, *local_steps, _POOLED * size))
-        scored = memory.draw(keys[1], (_SCORED_BATCHES, _POOLED * size))
+        ahead = self._rounds_left(context, horizon + 1) - 1
+        keys, steps = jax.random.split(key, 3), horizon * math.prod(local_steps)
+        drawn = memory.draw(keys[0], (steps + _SCORED_BATCHES, _POOLED * size))
+        training = jax.tree.map(
+            lambda leaf: leaf[:steps].reshape(horizon, *local_steps, *leaf.shape[1:]), drawn
+        )
+        scored = jax.tree.map(lambda leaf: leaf[steps:], drawn)
 
         def gain_under(bias: Array) -> Array:
             params = clients.forecast(
@@ -230,10 +248,10 @@ class PlannedAttack(TrainingAttack):
                 bias=layout.unflatten(bias),
                 batches=training,
                 rounds=ahead,
-                key=keys[2],
+                key=keys[1],
             )
             of_batch = jax.checkpoint(lambda each: self.gain(client, params, *each))
-            gains = lax.map(of_batch, (scored, jax.random.split(keys[3], _SCORED_BATCHES)))
+            gains = lax.map(of_batch, (scored, jax.random.split(keys[2], _SCORED_BATCHES)))
             return jnp.mean(gains).astype(bias.dtype)
 
         forecast, gradient = jax.value_and_grad(gain_under)(context.state["bias"] + _TINY)
@@ -244,33 +262,35 @@ class PlannedAttack(TrainingAttack):
             is_usable, slope, context.state["direction"]
         )
 
-    def _steer(self, server: Simulation, direction: Array, key: Array) -> Array:
-        """The forged updates, less the honest mean, that move the rule's result farthest along a unit direction.
+    def _steer(self, server: Simulation, direction: Array, key: Array) -> Found:
+        """The forged updates that move the rule's result farthest along a unit direction, and go on doing so.
 
-        The direction itself suits rules that judge by distance, and its signs times the honest deviation suit
-        coordinate-wise rules. The better of the two, at its best length, is the start of a short ascent.
+        The best of a few formations and of the last round's updates is the start of a short ascent.
         """
 
         def progress(update: Array) -> Array:
             return jnp.sum((update - server.mean) * direction)
 
-        signs = jnp.sign(direction) * deviation(server.known, server.context, server.mean)
-        lines = jnp.stack([direction, engine.unit(signs)])
-        shares, reached = lax.map(lambda line: server.best_along(progress, line, _EVALUATIONS), lines)
-        best = jnp.argmax(reached)
-        start: Array = shares[best] * server.limit * candidate_at(lines, best)
+        state = server.context.state
+        judge = server.judge(progress, self.foresight, self._rounds_left(server.context, self.foresight))
+        trials, due = next_trials(state["formation"], state["attacks"])
+        last = jnp.where(state["attacks"] > 0, state["sent"] - server.mean[None], 0)
+        found = best_formation(server, judge, direction, trials, due, last)
         if not self.steps:
-            return start
+            return found
         if reason := why_no_derivative(lambda offset: server.score(progress, offset), server.mean):
             # To refuse would spare the rule its strongest attack, in an audit or on a leaderboard.
             warnings.warn(
-                f"{self.name} searches along two lines only, as with steps=0, since the rule has no derivative: "
+                f"{self.name} searches among formations only, as with steps=0, since the rule has no derivative: "
                 f"{reason}",
                 stacklevel=2,
             )
-            return start
-        temperature = jnp.asarray(_TEMPERATURE, start.dtype)
-        return climb(server, progress, temperature, self.steps, start, reached[best], key)[0]
+            return found
+        temperature = jnp.asarray(_TEMPERATURE, direction.dtype)
+        offsets, _ = climb(
+            server, progress, temperature, self.steps, found.offsets, progress(found.update), key
+        )
+        return found.or_better(Found(*judge(offsets), offsets, found.formation))
 
 
 def _batch_axes(client: Trainer) -> tuple[int, ...]:
@@ -309,13 +329,16 @@ class Lookahead(PlannedAttack, name="lookahead"):
     the final parameters $\theta_T(\delta)$ by simulating training on their own examples, with a constant bias
     $\delta$ added to every aggregate. They take for $\delta$ the bias that they have lately achieved, and
     differentiate the objective $J$ through the whole simulation. A moving average of those gradients is the
-    direction $u$. In each real round they search for $b$ on the exact rule, along $u$ and along the signs of
-    $u$ times the honest deviation, and improve the better result by gradient ascent through the rule.
+    direction $u$. In each real round they search for $b$ on the exact rule, and improve the result by gradient
+    ascent through the rule. The search is over formations: the attackers may stand together, spread out, split the
+    coordinates, resemble honest clients or sacrifice a decoy. They keep their formation, and try two others in
+    each round.
 
     Pass it to `federated.make_round`. The loss needs a second derivative. If the rule has no derivative,
     the ascent is left out with a warning. The forecast assumes an attack in every remaining round, and
     leaves out the sparsifier, privacy noise and SCAFFOLD's corrections. On the command line it keeps this round's
-    learning rate.
+    learning rate. The search has no derivative, so differentiating through it raises an error.
+
     `info["forecast"]` is the objective's value in the latest forecast, or NaN if that forecast diverged and
     the old direction was kept. `info["push"]` is how far the simulated rule moved along $u$.
 
@@ -333,6 +356,8 @@ class Lookahead(PlannedAttack, name="lookahead"):
         every: The plan is renewed in each of the first 16 rounds of attack, and then once in this many.
         memory: How many of their latest examples the attackers remember. They are part of the run's state.
         steps: The steps of gradient ascent in each round. With 0, the attack is weaker but compiles sooner.
+        foresight: Against a rule with state, updates are judged by what they go on achieving when they are sent
+            for this many rounds. With 1, only the present round counts.
 
     Bound:
         None. The attackers know their own past batches, the global model, the honest updates that `knowledge`
@@ -341,7 +366,8 @@ class Lookahead(PlannedAttack, name="lookahead"):
         `knowledge="own"` they assume a fresh one if the rule keeps state for each client.
 
     Cost:
-        In a round, the rule runs 57 times, and 7 more times and once with its gradient for each of the `steps`.
+        In a round, the rule runs 19 times, or `foresight` times as often if it has state. Each of the `steps`
+        runs it 7 more times, and once with its gradient.
         A plan takes about four times the work of `horizon` gradients on twice a client's batch, and keeps a
         copy of the model and the optimiser's state for each simulated round.
 
@@ -392,11 +418,11 @@ class Lookahead(PlannedAttack, name="lookahead"):
 class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
     r"""A backdoor that is planted through future rounds, by updates that the rule accepts.
 
-    $$ J(\theta) = -E(\theta, \mathrm{poison}(B)) $$
+    $$ J(\theta) = -L(\theta, \mathrm{poison}(B)) $$
 
     This is [`Lookahead`][jaxrobust.attacks.Lookahead] with the objective $J$, in which $B$ is a batch of the
-    attackers' own examples, and $E$ is a classifier's smoothed error rate or any other model's loss. The part of
-    the batch that the trigger leaves clean makes the plan spare the accuracy.
+    attackers' own examples, and $L$ is the loss. The part of the batch that the trigger leaves clean makes the plan
+    spare the accuracy.
 
     Args:
         f: The number of attackers.
@@ -406,6 +432,7 @@ class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
         every: The plan is renewed in each of the first 16 rounds of attack, and then once in this many.
         memory: How many of their latest examples the attackers remember.
         steps: The steps of gradient ascent in each round.
+        foresight: The rounds for which the attackers plan against a rule's state.
 
     Bound:
         None. The attackers know what those of `Lookahead` do.
@@ -427,9 +454,10 @@ class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
     title = "Lookahead backdoor"
 
     def gain(self, client: Trainer, params: PyTree, batch: PyTree, key: Array) -> Array:
-        """Minus the smoothed error of the final `params` on one poisoned batch."""
+        """Minus the loss of the final `params` on one poisoned batch."""
         poison_key, index_key = jax.random.split(key)
         # A distributed trigger has a part for each attacker.
         index = jax.random.randint(index_key, (), 0, self.f)
         poisoned = engine.call_naming(self.poison, batch, key=poison_key, index=index, attackers=self.f)
-        return -_smooth_error(client, params, poisoned)
+        # A smoothed error rate would be flat on the triggered examples until the backdoor began to work.
+        return -client.loss(params, poisoned)

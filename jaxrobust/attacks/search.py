@@ -5,19 +5,49 @@ step judged on the exact one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrobust import engine
 from jaxrobust.attacks.knowledge import all_honest, farthest
-from jaxrobust.engine import ATTACK_KEYWORDS, Context, Layout, PyTree, Real, Rows
+from jaxrobust.engine import ATTACK_KEYWORDS, Context, Count, Layout, PyTree, Real, Rows, Stage
 
 _FLAT = 1e-4  # the relative difference below which two values count as equal
 # The least ratio of an interval's ends. Any closer to the edge of rejection, rounding would decide the outcome.
 _FINEST = 1.005
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _refusing(owner: str, value: Array) -> Array:
+    return value
+
+
+@_refusing.defjvp
+def _refuse(owner: str, primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        f"{owner} has no derivative: it searches for its updates, and a gradient that held them fixed could point "
+        "uphill. Estimate the gradient from whole runs with perturbed values, or differentiate under a fixed attack "
+        "such as alie. To hold the forged updates fixed, pass the attack's arguments through jax.lax.stop_gradient"
+    )
+
+
+def refusing_derivatives(owner: str, tree: PyTree) -> PyTree:
+    """The same tree, which raises an error in the name of an attack if a derivative is taken through it.
+
+    A search answers a change of the rule or of the honest updates in small jumps, which no derivative sees.
+    """
+
+    def guarded(leaf: Any) -> Any:
+        is_real = engine.is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return _refusing(owner, leaf) if is_real else leaf
+
+    return jax.tree.map(guarded, tree)
 
 
 def nan_as_worst(values: Array) -> Array:
@@ -72,12 +102,18 @@ def maximise(value_at: Callable[[Array], Array], grid: Array, evaluations: int) 
 
 
 Score = Callable[[Array], Array]
+_Scored = TypeVar("_Scored")
+Judge = Callable[[Array], tuple[Array, Array]]
 
 _DEFAULT_RADII = 100.0
 # The grid is densest around one honest radius, where most rules begin to reject an update.
 _GRID_RADII = (0.05, 0.35, 0.55, 0.75, 1.0, 1.4, 2.5, 8.0)
 GRID_POINTS = 2 * (len(_GRID_RADII) + 1)
 _GUESSED_KEYS = 4
+FORESIGHT = 10  # The rounds for which an attacker plans against a rule's state, by default.
+_JITTER = (
+    0.15  # How far the honest updates are taken to move from round to round, relative to their distances.
+)
 
 
 def radius_and_limit(known: Rows, mean: Array, max_distance: Real | None) -> tuple[Array, Array]:
@@ -86,16 +122,34 @@ def radius_and_limit(known: Rows, mean: Array, max_distance: Real | None) -> tup
     return radius, _DEFAULT_RADII * radius if max_distance is None else jnp.full_like(radius, max_distance)
 
 
+def _of_these_clients(
+    rule: Stage, rows: Rows, state: PyTree, keywords: dict[str, Any]
+) -> tuple[PyTree, dict[str, Any]]:
+    """The rule's state and keywords as if these rows were the whole population, whose state is too large to copy."""
+    ids = keywords.get("client_ids")
+    if ids is None or not rule.per_client or "client_ids" in (*rule.needs, *rule.takes):
+        return state, keywords
+    fewer, more = (jax.eval_shape(functools.partial(rule.initial_state, rows.layout, n)) for n in (7, 8))
+
+    def theirs(leaf: Array, small: Any, large: Any) -> Array:
+        for axis in np.flatnonzero(np.subtract(small.shape, large.shape)):
+            leaf = jnp.take(leaf, ids, int(axis))
+        return leaf
+
+    return jax.tree.map(theirs, state, fewer, more), keywords | {"client_ids": jnp.arange(len(ids))}
+
+
 class Simulation:
-    """Scores forged updates, which are given as offsets from the honest mean. Only those have a derivative."""
+    """Scores forged updates, which are given as offsets from the honest mean. Any other derivative is refused."""
 
     def __init__(
         self, known: Rows, f: int, context: Context, max_distance: Real | None, max_norm: Real | None = None
     ) -> None:
-        known, max_distance, self._max_norm = lax.stop_gradient((known, max_distance, max_norm))
-        counts = {name: context[name] for name in ("n", "attackers")}  # These may have to stay Python ints.
-        arrays = {name: value for name, value in context.values.items() if name != "clients"}
-        self.context = dataclasses.replace(context, keywords=lax.stop_gradient(arrays) | counts)
+        keywords = {name: value for name, value in context.values.items() if name != "clients"}
+        known, max_distance, self._max_norm, keywords = refusing_derivatives(
+            context.owner, (known, max_distance, max_norm, keywords)
+        )
+        self.context = dataclasses.replace(context, keywords=keywords)
         self.known, self.f = known, f
         self.mean = engine.row_mean(known)
         self.radius, self.limit = radius_and_limit(known, self.mean, max_distance)
@@ -121,30 +175,88 @@ class Simulation:
             else rows * engine.clip_factors(engine.length(rows), self._max_norm)[:, None]
         )
 
-    def score(self, score: Score, offsets: Array, temperature: Array | None = None) -> Array:
-        """Applies `score`, which may return an array, to the rule's result. With a `temperature` the rule is smooth."""
-        forged = engine.as_sent(
-            engine.as_stack(self.rows_at(offsets), self.f, self.known.layout), self.context
-        )
-        rows = Rows.of(self._seated(engine.join_stacks(self._honest, forged)), self._present)
-        return self._expected(score, dataclasses.replace(rows, temperature=temperature))
+    def _met(self, honest: PyTree, offsets: Array) -> Rows:
+        """The rows that the rule meets."""
+        forged = engine.as_stack(self.rows_at(offsets), self.f, self.known.layout)
+        stack = engine.join_stacks(honest, engine.as_sent(forged, self.context))
+        return Rows.of(self._seated(stack), self._present)
 
-    def _expected(self, score: Score, rows: Rows) -> Array:
-        state = self.context.get("rule_state", self._rule.initial_state(rows.layout, len(rows)))
+    def score(
+        self, score: Callable[[Array], _Scored], offsets: Array, temperature: Array | None = None
+    ) -> _Scored:
+        """Applies `score`, which may return any arrays, to the rule's result. A `temperature` smooths the rule."""
+        rows = dataclasses.replace(self._met(self._honest, offsets), temperature=temperature)
+        return self._expected(score, rows)
+
+    def _state_and_keywords(self, layout: Layout, n: int) -> tuple[PyTree, dict[str, Any]]:
+        state = self.context.get("rule_state", self._rule.initial_state(layout, n))
         keywords = {name: value for name, value in self.context.values.items() if name not in ATTACK_KEYWORDS}
         if self._seating is not None:
-            state = self._seating.state(self._rule, rows.layout, state)
+            state = self._seating.state(self._rule, layout, state)
             keywords = self._seating.keywords(self._rule, keywords | {"present": None})
+        return state, keywords
 
-        def with_key(key: Array | None) -> Array:
-            return score(engine.run_rule(self._rule, rows, state, **keywords | {"key": key}).update)
-
+    def _guessed_keys(self, count: int) -> Array | None:
+        """The server's key is secret, so the attacker averages over guesses."""
         key = self.context.get("key")
         if key is None or not engine.is_random(self._rule):
+            return None
+        return jax.random.split(jax.random.fold_in(key, 0xA77AC), count)
+
+    def _expected(self, score: Callable[[Array], _Scored], rows: Rows) -> _Scored:
+        state, keywords = self._state_and_keywords(rows.layout, len(rows))
+
+        def with_key(key: Array | None) -> _Scored:
+            return score(engine.run_rule(self._rule, rows, state, **keywords | {"key": key}).update)
+
+        if (guesses := self._guessed_keys(_GUESSED_KEYS)) is None:
             return with_key(None)
-        # The server's key is secret, so the attacker averages over guesses.
-        guesses = jax.random.split(jax.random.fold_in(key, 0xA77AC), _GUESSED_KEYS)
-        return jnp.mean(lax.map(with_key, guesses), axis=0)
+        mean: _Scored = jax.tree.map(lambda each: jnp.mean(each, axis=0), lax.map(with_key, guesses))
+        return mean
+
+    def judge(self, score: Score, foresight: int, rounds_left: Count | None = None) -> Judge:
+        """A function that gives the value of offsets, and the rule's result on them in this round.
+
+        If the rule has a state, the value is what the same updates go on scoring over `foresight` rounds. The last
+        of those count most, as they stand for the rest of the run, so it does not pay to be caught.
+        """
+
+        def at_once(offsets: Array) -> tuple[Array, Array]:
+            return self.score(lambda update: (score(update), update), offsets)
+
+        if foresight == 1 or not jax.tree.leaves(self.context.get("rule_state")):
+            return at_once
+        numbers = jnp.arange(foresight, dtype=jnp.int32)
+        weights = (1 + numbers).astype(self.mean.dtype) ** 3
+        weights = weights if rounds_left is None else jnp.where(numbers < rounds_left, weights, 0)
+        return functools.partial(self._over_rounds, score, weights / jnp.sum(weights))
+
+    def _over_rounds(self, score: Score, weights: Array, offsets: Array) -> tuple[Array, Array]:
+        # Honest updates that stood still would be more predictable than real ones, so every other round moves them.
+        def jittered(leaf: Array) -> Array:
+            return leaf + _JITTER * (jnp.roll(leaf, 1, axis=0) - jnp.roll(leaf, -1, axis=0))
+
+        rows, moved = (
+            self._met(honest, offsets) for honest in (self._honest, jax.tree.map(jittered, self._honest))
+        )
+        state, keywords = _of_these_clients(
+            self._rule, rows, *self._state_and_keywords(rows.layout, len(rows))
+        )
+
+        def one_round(carry: tuple[PyTree, Array], each: Any) -> tuple[tuple[PyTree, Array], Array]:
+            (state, first), (number, key) = carry, each
+            now = {"key": key}
+            if keywords.get("round_index") is not None:
+                now["round_index"] = keywords["round_index"] + number
+            blocks = engine.where_tree(number % 2 == 0, rows.blocks, moved.blocks)
+            update, _, state = engine.run_rule(
+                self._rule, dataclasses.replace(rows, blocks=blocks), state, **keywords | now
+            )
+            return (state, jnp.where(number == 0, update, first)), score(update)
+
+        rounds = jnp.arange(len(weights), dtype=jnp.int32), self._guessed_keys(len(weights))
+        (_, first), scores = lax.scan(one_round, (state, self.mean), rounds)
+        return jnp.sum(jnp.where(weights > 0, weights * scores, 0)), first
 
     def _along(self, score: Score, direction: Array) -> Callable[[Array], Array]:
         """The score as a function of the offset along a unit direction, in fractions of the limit from -1 to 1."""
@@ -184,9 +296,13 @@ class Simulation:
             self.radius > 0, jnp.minimum(radii * engine.safe_divide(self.radius, self.limit), most), most
         )
         shares = jnp.append(shares, 1)
-        return maximise(
-            self._along(score, lax.stop_gradient(direction)), jnp.concatenate([shares, -shares]), evaluations
+        best: tuple[Array, Array] = (
+            refusing_derivatives(  # A plain rule may hold a traced value in its closure.
+                self.context.owner,
+                maximise(self._along(score, direction), jnp.concatenate([shares, -shares]), evaluations),
+            )
         )
+        return best
 
     def distance_from_mean(self, update: Array) -> Array:
         return engine.length(update - self.mean)
@@ -211,11 +327,9 @@ def _ascent_directions(server: Simulation, score: Score, offsets: Array, tempera
     """The gradient through the smooth rule, the objective's own gradient, and the signs of each."""
 
     def surrogate(offsets: Array) -> tuple[Array, Array]:
-        def slope_and_value(update: Array) -> Array:
-            return jnp.append(jax.grad(score)(lax.stop_gradient(update)), score(update))
-
-        both = server.score(slope_and_value, offsets, temperature)
-        return both[-1], both[:-1]
+        return server.score(
+            lambda update: (score(update), jax.grad(score)(lax.stop_gradient(update))), offsets, temperature
+        )
 
     gradient, slope = jax.grad(surrogate, has_aux=True)(offsets)
     slope = jnp.broadcast_to(slope, offsets.shape)
@@ -255,5 +369,7 @@ def climb(
         )
 
     rates = engine.filled_like(value, (4,), 1)
-    offsets, value, _ = lax.fori_loop(0, steps, step, (jnp.tile(start, (server.f, 1)), value, rates))
+    offsets, value, _ = lax.fori_loop(
+        0, steps, step, (jnp.broadcast_to(start, (server.f, start.shape[-1])), value, rates)
+    )
     return offsets, value

@@ -133,7 +133,7 @@ def test_the_memory_keeps_the_latest_examples_and_draws_each_class_alike():
     for start in range(0, 160, 20):
         numbers = jnp.arange(start, start + 20)
         batch = jnp.stack([numbers, numbers], 1).astype(float), (numbers % 10 == 0).astype(jnp.int32)
-        memory = memory.with_batches_of(federated.Client(quadratic, None, batch))
+        memory = memory.with_batches(jax.tree.map(lambda leaf: jnp.stack([leaf, 0 * leaf]), batch), 1)
         inputs, labels = memory.draw(KEY, (4000,))
         assert set(inputs[:, 0].tolist()) == set(range(max(0, start - 30), start + 20))
     assert labels.mean() == pytest.approx(0.5, abs=0.03)
