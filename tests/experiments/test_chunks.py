@@ -24,6 +24,13 @@ class Outer:
         return jnp.sin(jnp.outer(params, batch)).sum(), model_state
 
 
+class Convolving:
+    module = None
+
+    def loss_and_state(self, params, batch, *, model_state, key):
+        return jnp.convolve(params, batch).sum(), model_state
+
+
 def chunk(clients, megabytes, network=None, params=VECTOR, batch=VECTOR, fedavg=False):
     memory = megabytes * MEGABYTE
     return clients_at_once(network or Outer(), (params, None), batch, clients, fedavg=fedavg, memory=memory)
@@ -38,6 +45,12 @@ def test_on_a_cpu_the_small_models_chunks_ignore_memory(name, fedsgd, fedavg, me
     monkeypatch.setenv("JAXROBUST_KERNELS", "auto")
     network = Outer(MODELS[name](classes=10))
     assert [chunk(20, megabytes, network, fedavg=flag) for flag in (False, True)] == [fedsgd, fedavg]
+
+
+@pytest.mark.parametrize(("kernels", "expected"), [("auto", 1), ("plain", None)])
+def test_on_a_cpu_a_users_convolutions_train_one_client_at_a_time(kernels, expected, monkeypatch):
+    monkeypatch.setenv("JAXROBUST_KERNELS", kernels)
+    assert chunk(20, 10**6, Convolving()) == expected
 
 
 def test_on_an_accelerator_memory_decides(monkeypatch):

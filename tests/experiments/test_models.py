@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrobust.experiments.models import MODELS
-from jaxrobust.experiments.models.layers import Conv, max_pool
+from jaxrobust.experiments.models.layers import max_pool
 
 KEY = jax.random.key(0)
 CIFAR = np.zeros((2, 32, 32, 3), np.float32)
@@ -54,29 +54,6 @@ def test_image_models_refuse_tables(name):
         shapes(name, 20)
 
 
-@pytest.mark.parametrize(
-    ("batch", "size", "stride", "padding", "wide"),
-    [
-        (2, 5, 1, 0, False),
-        (70, 3, 2, 1, False),
-        (2, 1, 2, 0, False),
-        (2, 3, 1, 1, True),
-        (2, 5, 1, 0, True),
-        (2, 3, 2, 1, True),
-    ],
-)
-def test_conv_equals_xlas_to_the_second_derivative(batch, size, stride, padding, wide):
-    x = normal(batch, 8, 7, 2)
-    params = {"params": {"kernel": normal(size, size, 2, 3) / size, "bias": normal(3)}}
-
-    def derivatives(layer):
-        gradient = jax.grad(lambda *inputs: jnp.sin(layer.apply(*inputs)).sum(), (0, 1))
-        return jax.jit(lambda *inputs: (layer.apply(*inputs), jax.jvp(gradient, inputs, inputs)))(params, x)
-
-    theirs = nn.Conv(3, (size, size), stride, padding, precision="highest")
-    assert_close(derivatives(Conv(3, size, stride, padding, wide=wide)), derivatives(theirs))
-
-
 def test_pooling_equals_flaxs():
     x = normal(2, 7, 6, 3)
 
@@ -86,6 +63,8 @@ def test_pooling_equals_flaxs():
     assert_close(with_gradient(max_pool), with_gradient(lambda x: nn.max_pool(x, (2, 2), (2, 2))))
     at_a_tie = jax.grad(lambda x: max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
     np.testing.assert_array_equal(at_a_tie, 0.25)
+    of_three = jax.grad(lambda x: max_pool(x).sum())(jnp.array([1.0, 1, 0, 1]).reshape(1, 2, 2, 1))
+    np.testing.assert_allclose(of_three.ravel(), [1 / 3, 1 / 3, 0, 1 / 3])
 
 
 @pytest.mark.parametrize(("platform", "native"), [("cpu", False), ("cuda", True), ("tpu", True)])

@@ -68,7 +68,6 @@ top_k_cuts = _either(plain.top_k_cuts, top_k.cuts)
 top_k_thresholds = _either(plain.top_k_thresholds, top_k.thresholds)
 
 differentiable_convolution = _either(plain.convolve, convolution.convolve)
-differentiable_wide_convolution = _either(plain.convolve, convolution.convolve_by_rows)
 
 
 def split_columns(array: Array, sizes: Sequence[int]) -> Sequence[Array]:

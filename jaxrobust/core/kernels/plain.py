@@ -408,8 +408,11 @@ def top_k_cuts(block: Array, ks: Array) -> tuple[Array, Array]:
     return threshold, first + jnp.sum(before, axis=1, dtype=jnp.int32)
 
 
-def convolve(images: Array, kernel: Array, *, stride: int, padding: int) -> Array:
-    """XLA's own square convolution of NHWC images."""
-    layout = ("NHWC", "HWIO", "NHWC")
-    borders = [(padding, padding)] * 2
-    return lax.conv_general_dilated(images, kernel, (stride, stride), borders, dimension_numbers=layout)
+def convolve(
+    images: Array, kernel: Array, *, stride: tuple[int, int], padding: Sequence[tuple[int, int]]
+) -> Array:
+    """XLA's own convolution of NHWC images. A kernel with fewer channels than they have works in groups."""
+    layout, groups = ("NHWC", "HWIO", "NHWC"), images.shape[3] // kernel.shape[2]
+    return lax.conv_general_dilated(
+        images, kernel, stride, padding, dimension_numbers=layout, feature_group_count=groups
+    )

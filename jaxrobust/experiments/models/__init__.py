@@ -11,8 +11,9 @@ import flax.linen as nn
 
 from jaxrobust.core import kernels
 from jaxrobust.experiments.models import classifiers, language
+from jaxrobust.experiments.models.layers import conv_general_dilated
 
-__all__ = ["MODELS"]
+__all__ = ["MODELS", "conv_general_dilated"]
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "logistic": classifiers.Logistic,

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jaxrobust.core.components.checks import check_choice
 from jaxrobust.experiments.models.layers import (
     GROUPS,
-    Conv,
     check_images,
     check_sizes,
+    conv,
     flatten,
     max_pool,
     normaliser,
@@ -25,7 +25,7 @@ from jaxrobust.experiments.models.layers import (
 )
 
 _resnet18_conv = functools.partial(
-    Conv, use_bias=False, wide=True, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+    conv, use_bias=False, kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 )
 
 _VGG_CHANNELS = (64, 128, 256, 512, 512)
@@ -71,7 +71,7 @@ class CNN(nn.Module):
         padding = 2 if min(x.shape[1:3]) < 16 else 0  # Without it, nothing is left of a small image.
         for features in (20, 50):
             # ReLU commutes with the maximum, and after it has a quarter of the values to handle.
-            x = nn.relu(max_pool(Conv(features, 5, padding=padding)(x)))
+            x = nn.relu(max_pool(conv(features, 5, padding=padding)(x)))
         x = nn.relu(nn.Dense(500)(flatten(x)))
         return nn.Dense(self.classes)(x)
 
@@ -86,8 +86,8 @@ class BucketingCNN(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         check_images("bucketing_cnn", x, smallest=6)
-        x = nn.relu(Conv(32, 3, **_torch_init(9 * x.shape[-1]))(x))
-        x = max_pool(Conv(64, 3, **_torch_init(9 * 32))(x))
+        x = nn.relu(conv(32, 3, **_torch_init(9 * x.shape[-1]))(x))
+        x = max_pool(conv(64, 3, **_torch_init(9 * 32))(x))
         x = flatten(nn.Dropout(0.25, broadcast_dims=(1, 2), deterministic=not train)(x))
         x = nn.relu(nn.Dense(128, **_torch_init(x.shape[-1]))(x))
         x = nn.Dropout(0.5, deterministic=not train)(x)
@@ -104,7 +104,7 @@ class ResNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         def conv_norm(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
-            x = Conv(features, size, stride, padding=size // 2, use_bias=False)(x)
+            x = conv(features, size, stride, padding=size // 2, use_bias=False)(x)
             return jnp.asarray(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
 
         check_images("resnet", x, smallest=1)
@@ -126,7 +126,7 @@ class FemnistCNN(nn.Module):
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
         check_images("femnist_cnn", x, smallest=4)
         for features in (32, 64):
-            x = nn.relu(max_pool(Conv(features, 5, padding=2, wide=True)(x)))
+            x = nn.relu(max_pool(conv(features, 5, padding=2)(x)))
         x = nn.relu(nn.Dense(2048)(flatten(x)))
         return nn.Dense(self.classes)(x)
 
@@ -211,7 +211,7 @@ class _VGG(nn.Module):
             norm = normaliser(self.label, self.norm, self.groups, channels=_VGG_CHANNELS[0], train=train)
         for features, count in zip(_VGG_CHANNELS, self.convolutions, strict=True):
             for _ in range(count):
-                x = Conv(features, 3, padding=1, kernel_init=_HE, wide=True)(x)
+                x = conv(features, 3, padding=1, kernel_init=_HE)(x)
                 x = nn.relu(norm()(x) if norm else x)
             x = max_pool(x)
         x = flatten(x)

@@ -1,7 +1,7 @@
 """What the built-in models share: layers whose per-client gradients are fast, and checks of their arguments."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,53 +16,94 @@ from jaxrobust.core.kernels import plain
 
 GROUPS = 2
 _EPSILON = 1e-5
+# How flax describes the axes of sequences and of images.
+_CHANNELS_LAST = (((0, 2, 1), (2, 1, 0), (0, 2, 1)), ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2)))
 
 
-class Conv(nn.Module):
-    """A square convolution of NHWC images, with the parameters of `nn.Conv`.
+def conv(features: int, size: int, stride: int = 1, padding: int = 0, **options: Any) -> nn.Conv:
+    """A square convolution."""
+    return nn.Conv(
+        features, (size, size), stride, padding, conv_general_dilated=conv_general_dilated, **options
+    )
 
-    With `wide`, a CPU uses a kernel that is faster for many channels. That kernel rounds differently, so changing
-    `wide` in a model would change the numbers of its stored runs.
+
+def conv_general_dilated(
+    images: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
+) -> jax.Array:
+    """`lax.conv_general_dilated` with gradients that are fast on a CPU, for the same argument of flax's `Conv`.
+
+    It leaves to jax any convolution that is three-dimensional, is dilated, or asks for a `precision`.
+
+    Args:
+        images: The inputs.
+        kernel: The weights.
+        strides: The step along each spatial axis.
+        padding: `"SAME"`, `"VALID"`, or the pixels to add before and after each spatial axis.
+        **options: The further keywords of `lax.conv_general_dilated`.
     """
-
-    features: int
-    size: int
-    stride: int = 1
-    padding: int = 0
-    use_bias: bool = True
-    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
-    bias_init: nn.initializers.Initializer = nn.initializers.zeros
-    wide: bool = False
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", self.kernel_init, (self.size, self.size, x.shape[-1], self.features))
-        dtype = jnp.result_type(x, kernel)
-        y = _convolve(x.astype(dtype), kernel.astype(dtype), self.stride, self.padding, self.wide)
-        if self.use_bias:
-            y += lax.broadcast_to_rank(self.param("bias", self.bias_init, (self.features,)), y.ndim)
-        return y
+    library = partial(lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+    result = jax.eval_shape(library, images, kernel)
+    if not (_are_ordinary(**options) and jnp.issubdtype(result.dtype, jnp.floating) and result.size):
+        return library(images, kernel)
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(images.shape[1:-1], kernel.shape[:-2], strides, padding)
+    if images.ndim == 3:  # A sequence is an image of one row.
+        return _convolve(images[:, None], kernel[None], (1, *strides), ((0, 0), tuple(padding[0])))[:, 0]
+    return _convolve(images, kernel, tuple(strides), tuple(map(tuple, padding)))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
-def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int, wide: bool) -> jax.Array:
-    """XLA's own convolution is the fastest on every platform, until it is differentiated."""
+def _are_ordinary(
+    dimension_numbers: Any = None,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    feature_group_count: int = 1,
+    **others: Any,
+) -> bool:
+    is_dilated = any(step != 1 for step in (*(lhs_dilation or ()), *(rhs_dilation or ())))
+    is_special = any(value is not None for value in others.values())
+    return dimension_numbers in _CHANNELS_LAST and not is_dilated and not is_special
+
+
+def speed_up(layer: Any) -> None:
+    """On a CPU, gives our convolution to a linen or nnx `Conv` that has jax's. The layer is changed in place."""
+    if kernels.default_form() == "cpu" and layer.conv_general_dilated in (None, lax.conv_general_dilated):
+        object.__setattr__(layer, "conv_general_dilated", conv_general_dilated)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _convolve(x: jax.Array, kernel: jax.Array, stride: Any, padding: Any) -> jax.Array:
+    """XLA's own convolution is fast on every platform, until it is differentiated."""
     return plain.convolve(x, kernel, stride=stride, padding=padding)
 
 
 @_convolve.defjvp
-def _convolve_jvp(
-    stride: int, padding: int, wide: bool, primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]
-) -> Any:
-    convolve = kernels.differentiable_wide_convolution if wide else kernels.differentiable_convolution
-    return jax.jvp(partial(convolve, stride=stride, padding=padding), primals, tangents)
+def _convolve_jvp(stride: Any, padding: Any, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(partial(_differentiable, stride=stride, padding=padding), primals, tangents)
+
+
+# Layers of one shape then share their traces.
+_differentiable = jax.jit(kernels.differentiable_convolution, static_argnames=("stride", "padding"))
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """2x2 pooling that drops an odd border. A reduction has a cheaper gradient than `nn.max_pool`."""
+    """2x2 pooling that drops an odd border. Its gradient is much cheaper than that of `nn.max_pool`."""
     batch, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    rows = jnp.unstack(x.reshape(batch, height // 2, 2, width // 2, 2, channels), axis=2)
+    return _largest(*(corner for row in rows for corner in jnp.unstack(row, axis=3)))
+
+
+@jax.custom_jvp
+def _largest(*parts: jax.Array) -> jax.Array:
+    """The maximum, whose gradient ties share evenly as in `jnp.max`. XLA fuses this form, and no reduction."""
+    return functools.reduce(jnp.maximum, parts)
+
+
+@_largest.defjvp
+def _largest_jvp(parts: Any, tangents: Any) -> Any:
+    largest = _largest(*parts)
+    is_largest = [(part == largest).astype(largest.dtype) for part in parts]
+    return largest, sum(map(jnp.multiply, is_largest, tangents)) / sum(is_largest)
 
 
 def flatten(x: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrobust.experiments.data.examples import Examples
+from jaxrobust.experiments.models.layers import speed_up
 from jaxrobust.experiments.tasks import Classification, Task
 
 _CLASSIFICATION = Classification()
@@ -83,6 +84,15 @@ class Network:
 
     def _apply(self, params: Any, model_state: Any, x: Any, key: jax.Array, *, train: bool) -> Any:
         variables = {"params": params, **model_state}
-        if not train:
-            return self.module.apply(variables, x, train=False), model_state
-        return self.module.apply(variables, x, train=True, rngs={"dropout": key}, mutable=list(model_state))
+        with nn.intercept_methods(_with_fast_convolutions):
+            if not train:
+                return self.module.apply(variables, x, train=False), model_state
+            return self.module.apply(
+                variables, x, train=True, rngs={"dropout": key}, mutable=list(model_state)
+            )
+
+
+def _with_fast_convolutions(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    if isinstance(context.module, nn.Conv):  # `apply` works on copies of the user's modules.
+        speed_up(context.module)
+    return method(*args, **kwargs)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxrobust.core.components.component import names_parameter
+from jaxrobust.experiments.models.layers import speed_up
 from jaxrobust.experiments.models.network import DenseCall, Network
 from jaxrobust.federated.model_state import is_key
 
@@ -59,9 +60,13 @@ class NNXNetwork(Network):
 
     def _merged(self, params: Any, model_state: Any, key: jax.Array) -> Any:
         graph, param_shapes, streams, others = self._outline
-        return nnx.merge(
+        model = nnx.merge(
             graph, _filled(param_shapes, params), _seeded(streams, key), _filled(others, model_state)
         )
+        for _, layer in nnx.iter_graph(model):
+            if isinstance(layer, nnx.Conv):
+                speed_up(layer)
+        return model
 
 
 def _called(model: Any, x: Any, *, train: bool) -> Any:

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from jaxrobust.core import kernels
 from jaxrobust.experiments.models import client_chunk
@@ -28,13 +29,16 @@ def clients_at_once(
 
     `model_shapes` are those of the parameters and the model state, and `batch_shapes` those of one client's
     batch. `memory` is all of the device's, by default that of this machine's. On a CPU, a model that names its
-    own `client_chunk` gets that.
+    own `client_chunk` gets that, and any other with convolutions trains one client at a time.
     """
-    if kernels.default_form() == "cpu" and hasattr(network.module, "client_chunk"):
+    is_cpu = kernels.default_form() == "cpu"
+    if is_cpu and hasattr(network.module, "client_chunk"):
         return client_chunk(network.module, fedavg=fedavg)
     params, model_state = model_shapes
     leaves, tree = jax.tree.flatten((params, model_state or {}, batch_shapes))
-    each = _gradient_bytes(network, tree, tuple(leaves))
+    each, convolves = _gradient_needs(network, tree, tuple(leaves))
+    if is_cpu and convolves:
+        return 1
     if fedavg:
         each += _COPIES_UNDER_FEDAVG * sum(
             leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(params)
@@ -44,12 +48,22 @@ def clients_at_once(
 
 
 @functools.lru_cache(maxsize=64)
-def _gradient_bytes(network: Any, tree: Any, leaves: tuple[Any, ...]) -> int:
+def _gradient_needs(network: Any, tree: Any, leaves: tuple[Any, ...]) -> tuple[int, bool]:
+    """The bytes that one client's gradient needs, and whether it has a convolution."""
+
     def gradient(params: Any, model_state: Any, batch: Any) -> Any:
         differentiated = jax.grad(network.loss_and_state, has_aux=True)
         return differentiated(params, batch, model_state=model_state, key=jax.random.key(0))
 
-    return peak_bytes(jax.make_jaxpr(gradient)(*jax.tree.unflatten(tree, leaves)).jaxpr)
+    jaxpr = jax.make_jaxpr(gradient)(*jax.tree.unflatten(tree, leaves)).jaxpr
+    return peak_bytes(jaxpr), _convolves(jaxpr)
+
+
+def _convolves(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive is jax.lax.conv_general_dilated_p or any(map(_convolves, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _even_chunk(clients: int, *, most: int) -> int | None:
