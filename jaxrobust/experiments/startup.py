@@ -1,5 +1,8 @@
 """What a command sets up in its process before it trains: the GPU, hosts, the compilation cache and logging."""
 
+import atexit
+import functools
+import gc
 import logging
 import os
 import sys
@@ -15,6 +18,7 @@ def start_jax(
     distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None
 ) -> None:
     _set_gpu_defaults()
+    _collect_garbage_less()
     if distributed:
         hosts.join(coordinator, processes, process_id)
     elif (coordinator, processes, process_id) != (None, None, None):
@@ -28,6 +32,13 @@ def start_jax(
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _ignore_late_writes
+
+
+@functools.cache
+def _collect_garbage_less() -> None:
+    """Tracing makes millions of objects, and a process that ends need not sort through them."""
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
 
 
 def _set_gpu_defaults() -> None:
@@ -55,8 +66,10 @@ def _ignore_late_writes(failure: Any) -> None:
 def _use_compilation_cache() -> None:
     if hosts.collectives_can_deadlock() and jax.device_count() > 1:
         jax.config.update("jax_enable_compilation_cache", False)
-    elif "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        return
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         import pooch
 
         jax.config.update("jax_compilation_cache_dir", str(pooch.os_cache("jaxrobust") / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # jax would keep no small round.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

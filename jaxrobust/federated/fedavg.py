@@ -22,7 +22,7 @@ from jaxrobust.federated.data import ClientData
 from jaxrobust.federated.local import Local
 from jaxrobust.federated.optimizers import checked_optimizer
 from jaxrobust.federated.rounds import PlainRound, Round
-from jaxrobust.federated.sampling import Sampler
+from jaxrobust.federated.sampling import Draw, Sampler
 from jaxrobust.federated.server import Knowledge, Setup
 
 
@@ -130,6 +130,12 @@ def make_round(
     return PlainRound(setup) if central is None else CentralRound(setup)
 
 
+def draw_round(sampler: Sampler, data: ClientData, key: Array) -> tuple[Draw, Array]:
+    """A round's clients and batches, and the key that is left for its step."""
+    draw_key, step_key = jax.random.split(key)
+    return sampler.draw(data, draw_key), step_key
+
+
 class Training(TrainingComponent):
     """The `Algorithm` that draws each round's clients and batches from a `ClientData`, and runs a server's round.
 
@@ -150,10 +156,13 @@ class Training(TrainingComponent):
         return self.round_.init(params, batches, model_state=model_state, population=len(data.sizes))
 
     def step(self, state: PyTree, data: ClientData, key: Array) -> tuple[PyTree, dict[str, Array]]:
-        draw_key, step_key = jax.random.split(key)
-        draw = self.sampler.draw(data, draw_key)
+        return self._step_on(state, data, *draw_round(self.sampler, data, key))
+
+    def _step_on(
+        self, state: PyTree, data: ClientData, draw: Draw, key: Array
+    ) -> tuple[PyTree, dict[str, Array]]:
         self._check_population(state, draw.batches, len(data.sizes))
-        return self.round_.step(state, key=step_key, **draw._asdict())
+        return self.round_.step(state, key=key, **draw._asdict())
 
     def models(self, state: PyTree) -> Model:
         return Model(state.params, state.model_state)

@@ -25,6 +25,15 @@ from tests.experiments.data_files import (
 )
 
 
+def test_digits_are_those_of_scikit_learn():
+    from sklearn.datasets import load_digits
+
+    theirs, ours = load_digits(), load_dataset("digits", validation_fraction=0)
+    order = np.random.RandomState(0).permutation(1797)[: 1797 // 5]
+    np.testing.assert_array_equal(ours.test.y, theirs.target[order])
+    np.testing.assert_allclose(ours.test.x[..., 0], (theirs.images[order] / 16 - 0.3053) / 0.3760, atol=1e-5)
+
+
 def test_digits_are_standardised_and_in_disjoint_parts():
     digits = load_dataset("digits")
     images = np.concatenate([digits.train.x, digits.validation.x, digits.test.x])

@@ -309,6 +309,16 @@ def test_a_split_gives_each_example_to_one_client():
     assert dealt.groupby("client")["label"].nunique().tolist() == [2] * 5
 
 
+def test_a_small_run_waits_for_no_library_that_it_does_not_need():
+    code = """
+import sys
+from jaxrobust import experiments
+experiments.run(model="logistic", rounds=2)
+assert not (loaded := {"orbax.checkpoint", "matplotlib", "sklearn", "scipy.stats"} & set(sys.modules)), loaded
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL, env=ENVIRONMENT)
+
+
 def test_the_import_and_the_help_stay_light():
     code = """
 import sys

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxrobust.experiments.runner.jobs import Job
 from jaxrobust.experiments.settings.imports import cached
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.assembly import Simulation
+from jaxrobust.experiments.simulation.draws import draw_block
 from jaxrobust.federated.batching import RunBatcher, peak_bytes, program_shape
 
 MOST_AHEAD = 16  # The groups of runs whose programs are compiled before their turn.
@@ -30,8 +32,9 @@ class _Program:
 
     def prepare(self, *shapes: Any) -> Any:
         """Begin to compile, and return the shapes of the result."""
-        traced = self._jitted.trace(*shapes)
-        self._compiling = self._compiling or Job(traced.lower().compile)
+        traced, began = self._jitted.trace(*shapes), time.thread_time()
+        lowered = traced.lower()  # What takes long to lower takes long to compile.
+        self._compiling = self._compiling or Job(lowered.compile, cost=time.thread_time() - began)
         return traced.out_info
 
     def __call__(self, *arguments: Any) -> Any:
@@ -50,6 +53,7 @@ class Programs:
         shape = program_shape((run.cell, run.dataset.train))
         options = _quick_compilation(alone) if jax.default_backend() == "cpu" and _is_small(*shape) else ()
         self.first_model = _kept(batcher, program.first_model, options, run.network)
+        self.draw_block = _kept(batcher, draw_block, options, program_shape(run.cell.lottery))
         self.start, self.advance, self.models = (
             _kept(batcher, function, options, shape)
             for function in (program.start_from, program.advance, program.models)
@@ -65,7 +69,9 @@ class Programs:
         with contextlib.suppress(Exception):  # The runs meet the same fault when their turn comes.
             model = batcher.stacked_shapes(self.first_model.prepare(seeds, examples))
             state = batcher.stacked_shapes(self.start.prepare((cells, model), examples))
-            self.advance.prepare((cells, state), examples, count, count)
+            lotteries = batcher.stack([self._cell.lottery])
+            block = lotteries and batcher.stacked_shapes(self.draw_block.prepare(lotteries, examples, count))
+            self.advance.prepare((cells, state, block), examples, count, count)
             self.models.prepare((cells, state), examples)
 
 

@@ -3,6 +3,7 @@
 A batch is vmapped, and each run is identified by its index in the batch.
 """
 
+import functools
 import operator
 import os
 import shutil
@@ -23,6 +24,7 @@ from jaxrobust.experiments.hosts import on_writer
 from jaxrobust.experiments.runner.programs import Programs
 from jaxrobust.experiments.runner.simulation import SimulatedRun, measure
 from jaxrobust.experiments.simulation import program
+from jaxrobust.experiments.simulation.draws import BLOCK
 from jaxrobust.experiments.store import checkpoints
 from jaxrobust.experiments.store.checkpoints import Pause
 from jaxrobust.experiments.store.journal import Journal
@@ -41,10 +43,11 @@ class _Progress(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """The stacked cells, the shared examples, and by its index each run that is to be trained."""
+    """The stacked cells, the shared examples, the draws of each block, and by its index each run to be trained."""
 
     cells: Any
     examples: Any
+    draws: Callable[[int], Any]
     runs: Mapping[int, tuple[SimulatedRun, Journal]]
 
 
@@ -80,8 +83,9 @@ class BatchTrainer:
             model = program.completed(trained, model)
         state = self._call(self._programs.start, (cells, model), examples)
         del model
+        batch = _Batch(cells, examples, self._draws(simulations, examples), {})
         # A call for zero rounds compiles the program before any time is measured.
-        state, log = self._call(self._programs.advance, (cells, state), examples, np.int32(0), np.int32(0))
+        state, log = self._advance(batch, state, 0, 0)
         self._check_shared(state, journals)
         no_rounds = _first_rounds(batcher.unstack(log)[0], 0)
         parts: dict[int, Any] = {}
@@ -97,7 +101,22 @@ class BatchTrainer:
             runs = {index: (simulations[index], journals[index]) for index in pauses}
             self._on_rounds(done * len(runs))
             with stopping.deferred():
-                self._finish(_Batch(cells, examples, runs), _Progress(state, done, pauses))
+                self._finish(batch._replace(runs=runs), _Progress(state, done, pauses))
+
+    def _draws(self, simulations: Sequence[SimulatedRun], examples: Any) -> Callable[[int], Any]:
+        lotteries = self._batcher.stack([simulation.cell.lottery for simulation in simulations])
+
+        @functools.lru_cache(maxsize=1)
+        def of_block(block: int) -> Any:
+            return lotteries and self._call(
+                self._programs.draw_block, lotteries, examples, np.int32(block * BLOCK)
+            )
+
+        return of_block
+
+    def _advance(self, batch: _Batch, state: Any, count: int, done: int) -> Any:
+        run = batch.cells, state, batch.draws(done // BLOCK)
+        return self._call(self._programs.advance, run, batch.examples, np.int32(count), np.int32(done))
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         def call() -> Any:
@@ -193,11 +212,9 @@ class BatchTrainer:
         while done < last and not is_stopped:
             self._keep_models(batch, stops, state, done)
             to_stops = [stop - done for own in stops.values() for stop in own if stop and stop > done]
-            count = min(last - done, self._rounds_per_call, *to_stops)
+            count = min(last - done, self._rounds_per_call, BLOCK - done % BLOCK, *to_stops)
             began = time.perf_counter()
-            state, log = self._call(
-                self._programs.advance, (batch.cells, state), batch.examples, np.int32(count), np.int32(done)
-            )
+            state, log = self._advance(batch, state, count, done)
             took, is_stopped = hosts.largest([time.perf_counter() - began, stopping.is_requested()])
             self._rounds_per_call = int(np.clip(count * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
             logs = self._batcher.unstack(log)

@@ -21,11 +21,12 @@ from jaxrobust.engine import call_naming
 from jaxrobust.experiments.data.examples import Examples
 from jaxrobust.experiments.models.network import Network
 from jaxrobust.experiments.settings.catalogue import accepts
+from jaxrobust.experiments.simulation.draws import BLOCK, Lottery, draw_block, replaying, run_keys
 from jaxrobust.federated.batching import shapes_of
 from jaxrobust.federated.local import steps_of
 from jaxrobust.federated.model_state import is_key
 
-LONGEST_CALL = 100
+LONGEST_CALL = BLOCK
 CONSENSUS = "consensus_error"
 
 _OF_CLIENTS = ("client_ids", "attackers", "weights")
@@ -141,16 +142,15 @@ class Cell(NamedTuple):
     def model_seed(self) -> ModelSeed:
         return ModelSeed(self.program.network, self.seed)
 
+    @property
+    def lottery(self) -> Lottery | None:
+        """What `draw_block` takes, or None if each round has to draw for itself."""
+        lottery = Lottery(self.program.sampler, self.clients, self.seed, self.salt)
+        is_usual = self.program.topology == Star() and self.program.mesh is None
+        return lottery if is_usual and lottery.can_draw_ahead else None
+
     def keys(self) -> jax.Array:
-        """One key for the initial model and one for training."""
-        keys = _keys(self.seed)
-        if self.salt is None:
-            return keys
-        return keys.at[1].set(jax.random.fold_in(jax.random.fold_in(keys[1], self.salt[0]), self.salt[1]))
-
-
-def _keys(seed: Any) -> jax.Array:
-    return jax.random.split(jax.random.key(seed))
+        return run_keys(self.seed, self.salt)
 
 
 class Log(NamedTuple):
@@ -198,7 +198,7 @@ def _is_scalar(value: Any) -> bool:
 @jax.jit
 def first_model(run: ModelSeed, examples: Examples) -> tuple[Any, Any]:
     """The random parameters, and the model's state."""
-    return run.network.init(_keys(run.seed)[0], examples.x[:1])
+    return run.network.init(run_keys(run.seed)[0], examples.x[:1])
 
 
 @jax.jit
@@ -230,14 +230,18 @@ def start_from(run: tuple[Cell, tuple[Any, Any]], examples: Examples) -> Any:
 
 
 @jax.jit
-def advance(run: tuple[Cell, Any], examples: Examples, rounds: jax.Array, done: Any = 0) -> tuple[Any, Log]:
-    """Train up to `LONGEST_CALL` rounds after `done`. Both numbers are traced, so one program serves every call."""
-    cell, state = run[0], _live(run[1])
+def advance(run: tuple[Any, ...], examples: Examples, rounds: jax.Array, done: Any = 0) -> tuple[Any, Log]:
+    """Train up to `LONGEST_CALL` rounds after `done`. Both numbers are traced, so one program serves every call.
+
+    `run` is the cell, the state and perhaps what `draw_block` gave for the block that all these rounds lie in.
+    """
+    cell, state, block = run[0], _live(run[1]), run[2] if len(run) > 2 else None
 
     @jax.jit  # The loop then reuses the trace that gives the log's shapes.
     @quietly()
     def one_round(state: Any, index: jax.Array) -> tuple[Any, Log]:
         algorithm = algorithm_of(cell, examples, cell.program.schedule(index))
+        algorithm = replaying(algorithm, cell.program.sampler, block, index)
         state, metrics = federated.run(
             algorithm, state, cell.data(examples), key=cell.keys()[1], rounds=1, start=index
         )
@@ -262,10 +266,9 @@ def models(run: tuple[Cell, Any], examples: Examples) -> Any:
 def traced(cell: Cell, examples: Examples) -> tuple[Any, Any]:
     """The jaxpr of `advance` and the shapes of `models`. Every bound is checked, and nothing is computed."""
     cell, examples = shapes_of((cell, examples))
-    run = cell, jax.eval_shape(start, cell, examples)
-    return jax.make_jaxpr(advance)(run, examples, np.int32(0), np.int32(0)), jax.eval_shape(
-        models, run, examples
-    )
+    run, count = (cell, start.eval_shape(cell, examples)), np.int32(0)
+    block = cell.lottery and draw_block.eval_shape(cell.lottery, examples, count)
+    return advance.trace((*run, block), examples, count, count).jaxpr, models.eval_shape(run, examples)
 
 
 @contextlib.contextmanager
