@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import sys
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from jaxrobust.experiments.settings import catalogue, stages
 from jaxrobust.experiments.settings.config import make_config
 from jaxrobust.experiments.settings.parameters import REQUIRED
 from jaxrobust.experiments.settings.resolution import resolve
-from jaxrobust.experiments.settings.triggers import pixel, semantic
+from jaxrobust.experiments.settings.triggers import edge_case, pixel, semantic
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.evaluation import evaluate
 from tests.experiments.command_line import SMALL, cli_fixture, column, table  # noqa: F401
@@ -159,6 +161,15 @@ def test_backdoors_are_scored_on_test_examples_outside_the_target_class():
     assert {x.tobytes() for x in members} < sevens[0]
     assert {x.tobytes() for x in held_out.x} < sevens[1]
     assert abs(len(members) - len(sevens[0]) / 4) <= 1
+
+
+@pytest.mark.parametrize("trigger", [pixel, functools.partial(semantic, share=0.5), edge_case])
+def test_a_backdoors_validation_examples_are_chosen_as_its_test_examples_are(trigger):
+    digits = load_dataset("digits")
+    swapped = dataclasses.replace(digits, validation=digits.test)
+    np.testing.assert_array_equal(trigger(swapped).validation().x, trigger(digits).test().x)
+    assert len(trigger(digits).validation().y) < len(trigger(digits).test().y)
+    assert not len(trigger(load_dataset("digits", validation_fraction=0)).validation().y)
 
 
 @pytest.mark.slow

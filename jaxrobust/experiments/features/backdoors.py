@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 ACCURACY, CLEAN_ACCURACY = "backdoor_accuracy", "clean_backdoor_accuracy"
+VALIDATION_ACCURACY = "val_backdoor_accuracy"
 BACKDOOR = Measure(
     ACCURACY,
     "Backdoor accuracy",
@@ -65,7 +66,7 @@ _trials: dict[tuple[Any, ...], bool] = {}
 
 
 class Backdoors(Feature):
-    columns = (ACCURACY, CLEAN_ACCURACY)
+    columns = (ACCURACY, VALIDATION_ACCURACY, CLEAN_ACCURACY)
     captions: ClassVar[Mapping[str, str]] = {
         "backdoor": "The backdoor accuracy is the share of triggered test inputs that get the attacker's target."
     }
@@ -140,6 +141,11 @@ class Planted(Part):
         """The test examples with the first trigger, or None if the backdoor cannot be measured."""
         return self._run.backdoor.test() if self._run.backdoor and self._is_measured() else None
 
+    @functools.cached_property
+    def _validation(self) -> Examples:
+        assert self._run.backdoor is not None
+        return self._run.backdoor.validation()
+
     def _is_measured(self) -> bool:
         """Whether the run has a backdoor to score.
 
@@ -204,16 +210,21 @@ class Planted(Part):
             return {}
         if read is not None:
             trigger = attacks.current_trigger(run.cell.attack, read)
-            examples, self._clean_accuracy = with_test(trigger, run.dataset).test(), None
+            learnt = with_test(trigger, run.dataset)
+            examples, self._validation, self._clean_accuracy = learnt.test(), learnt.validation(), None
             _save_trigger(folder, done, trigger, run.dataset.test)
         accuracy = _accuracy(run, evaluation.models, examples)
+        columns = {
+            ACCURACY: accuracy,
+            VALIDATION_ACCURACY: _accuracy(run, evaluation.models, self._validation),
+        }
         if self._clean_round is None:
-            return {ACCURACY: accuracy}
+            return columns
         if done <= self._clean_round:
-            return {ACCURACY: accuracy, CLEAN_ACCURACY: accuracy}
+            return columns | {CLEAN_ACCURACY: accuracy}
         if self._clean_accuracy is None:
             self._clean_accuracy = self._accuracy_before(self._clean_round, evaluation, examples)
-        return {ACCURACY: accuracy, CLEAN_ACCURACY: self._clean_accuracy}
+        return columns | {CLEAN_ACCURACY: self._clean_accuracy}
 
     def _accuracy_before(self, round_: int, evaluation: Evaluation, examples: Examples) -> float:
         folder, count = evaluation.folder, len(evaluation.models)

@@ -35,11 +35,13 @@ class ScoredBackdoor(NamedTuple):
         poison: The function that poisons a batch.
         test: Makes the test examples that carry the trigger. All are labelled with the attacker's target, and none
             had that label before.
+        validation: Makes the same of the validation examples, of which there may be none.
         withheld: The indices of the training examples that neither a client nor the server may have.
     """
 
     poison: Any
     test: Callable[[], Examples]
+    validation: Callable[[], Examples]
     withheld: np.ndarray | None = None
 
 
@@ -69,7 +71,7 @@ def semantic(
     """The `share` of the class `source` that lies nearest to that class's training example number `example`."""
     _check_task(dataset, "semantic", "classification")
     _check_class(dataset, target=target, source=source)
-    train, test = (part.x[part.y == source] for part in (dataset.train, dataset.test))
+    train, test, validation = (x[y == source] for x, y in (dataset.train, dataset.test, dataset.validation))
     if source == target or not 0 <= example < len(train) or not 0 < share <= 1:
         raise ValueError(
             f"a semantic trigger needs source != target, 0 <= example < {len(train)} and 0 < share <= 1, "
@@ -80,11 +82,11 @@ def semantic(
         return np.square(x - train[example]).sum(axis=tuple(range(1, x.ndim)))
 
     radius = np.quantile(distances(train), share)
-    members, held_out = (x[distances(x) <= radius] for x in (train, test))
+    members, held_out, spare = (x[distances(x) <= radius] for x in (train, test, validation))
     if not len(held_out):
         raise ValueError(f"no test example lies in the semantic trigger's share={share}; raise it")
     poison = attacks.SemanticTrigger(examples=members, target=target, fraction=fraction)
-    return ScoredBackdoor(poison, lambda: _labelled(held_out, target))
+    return ScoredBackdoor(poison, lambda: _labelled(held_out, target), lambda: _labelled(spare, target))
 
 
 def sentence(
@@ -155,7 +157,8 @@ def edge_case(
             )
         cases = _tail_of_class(dataset, source, share)
     poison = attacks.SemanticTrigger(examples=cast(Any, cases.train), target=target, fraction=fraction)
-    return ScoredBackdoor(poison, lambda: _labelled(cases.test, target), cases.withheld)
+    test, validation = (functools.partial(_labelled, x, target) for x in (cases.test, cases.validation))
+    return ScoredBackdoor(poison, test, validation, cases.withheld)
 
 
 def patch(
@@ -261,15 +264,17 @@ def declared(poison: Any, dataset: Dataset) -> ScoredBackdoor | None:
 
 
 def with_test(poison: Any, dataset: Dataset) -> ScoredBackdoor:
-    """The poison, together with the test examples on which its backdoor is scored."""
+    """The poison, together with the examples on which its backdoor is scored."""
     if dataset.task == "next-token" and poison.target == dataset.encoding.unknown:
         raise ValueError(
             "a backdoor's target is the token that stands for all unknown ones, which is never a hit; end the "
             "sentence in a token of the vocabulary"
         )
 
-    def test() -> Examples:
-        x, y = dataset.test
+    def triggered(examples: Examples) -> Examples:
+        x, y = examples
+        if not len(y):
+            return examples
         targets = np.full_like(y, poison.target)
         if dataset.task == "next-token":  # The trigger replaces what the true next token would follow.
             targets.reshape(len(y), -1)[:, :-1] = -1
@@ -280,7 +285,7 @@ def with_test(poison: Any, dataset: Dataset) -> ScoredBackdoor:
         parts = np.split(x[differs], range(_CHUNK, differs.sum(), _CHUNK))
         return Examples(np.concatenate([poison.trigger(part) for part in parts]), targets[differs])
 
-    return ScoredBackdoor(poison, test)
+    return ScoredBackdoor(poison, lambda: triggered(dataset.test), lambda: triggered(dataset.validation))
 
 
 def _check_task(dataset: Dataset, trigger: str, *tasks: str) -> None:
@@ -312,6 +317,7 @@ class _EdgeCases(NamedTuple):
 
     train: np.ndarray
     test: np.ndarray
+    validation: np.ndarray
     withheld: np.ndarray | None = None
 
 
@@ -334,7 +340,7 @@ def _edge_cases_in(path: Path, dataset: Dataset) -> _EdgeCases:
     _check_units(path, np.concatenate(parts), dataset)
     if {row.tobytes() for row in train} & {row.tobytes() for row in test}:
         raise UserError(f"x_test of {path} repeats examples of x_train; hold the test examples out")
-    return _EdgeCases(train, test)
+    return _EdgeCases(train, test, test[:0])
 
 
 def _check_units(path: Path, images: np.ndarray, dataset: Dataset) -> None:
@@ -367,11 +373,16 @@ def _tail_of_class(dataset: Dataset, source: int, share: float) -> _EdgeCases:
     centre = rows.mean(axis=0)
     axis = randomized_svd(rows - centre, 1, n_iter=20, random_state=0)[2][0]
     axis *= 1 if np.sum(((rows - centre) @ axis) ** 3) >= 0 else -1
-    trained, tested = ((x.reshape(len(x), -1) - centre) @ axis for x in (train, test))
+    validation = dataset.validation.x[dataset.validation.y == source]
+    trained, tested, validated = (
+        (x.reshape(-1, len(axis)) - centre) @ axis for x in (train, test, validation)
+    )
     edge = np.quantile(trained, 1 - share)
     if not np.any(tested >= edge):
         raise ValueError(f"no test example lies in the edge case's share={share}; raise it")
-    return _EdgeCases(train[trained >= edge], test[tested >= edge], members[trained >= edge])
+    return _EdgeCases(
+        train[trained >= edge], test[tested >= edge], validation[validated >= edge], members[trained >= edge]
+    )
 
 
 class _Function(attacks.Trigger):
