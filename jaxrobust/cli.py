@@ -36,7 +36,9 @@ _Width = Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs at on
 _OverPreset = Annotated[
     Path | None, typer.Argument(help="A TOML file of settings that replace the preset's; flags override it.")
 ]
-_Preset = Annotated[str, typer.Option(help="laptop, which takes minutes and works offline, or gpu.")]
+_Preset = Annotated[
+    str, typer.Option(help="laptop or backdoors, which take minutes and work offline, or gpu.")
+]
 _Attacks = Annotated[
     list[str] | None, typer.Option(metavar="VALUE", help="A further attack. May be repeated.")
 ]
@@ -128,6 +130,37 @@ def _sweep(
         show(f"Results are in {out}; jaxrobust report makes tables and plots of them.")
 
 
+@_app.command("compare")
+@_with_settings
+def _compare(
+    config: Annotated[Path, typer.Argument(help="A TOML file of defences and attacks; flags override it.")],
+    out: Annotated[Path | None, typer.Option(help="The comparison's folder.")] = None,
+    trials: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="For each defence. By default 16; 0 tunes nothing.")
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Of the final runs. By default 8.")
+    ] = None,
+    dry_run: _DryRun = False,
+    shard: _Shard = "0/1",
+    width: _Width = None,
+    retrain_stale: _RetrainStale = False,
+    distributed: _Distributed = False,
+    coordinator: _Coordinator = None,
+    processes: _Processes = None,
+    process_id: _ProcessId = None,
+    **flags: Any,
+) -> None:
+    """Tune defences on equal budgets, and compare their worst cases on fresh seeds."""
+    start_jax(distributed, coordinator, processes, process_id)
+    from jaxrobust.experiments.judging.design import KEYS
+
+    if (out := _folder(config, out, KEYS)) is None and not dry_run:
+        raise UserError("a comparison needs a folder; add --out DIR")
+    options = {"dry_run": dry_run, "shard": shard, "width": width, "retrain_stale": retrain_stale}
+    experiments.compare(config, out=out, trials=trials, seeds=seeds, **_given(options | flags))
+
+
 @_app.command("leaderboard")
 @_with_settings
 def _leaderboard(
@@ -140,6 +173,10 @@ def _leaderboard(
     only: Annotated[
         bool, typer.Option("--only", help="Your --rule or --attack flags replace the preset's list.")
     ] = False,
+    trials: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="For each rule. By default 6, or 16 for gpu; 0 tunes nothing."),
+    ] = None,
     seeds: _Seeds = None,
     out: Annotated[Path | None, typer.Option(help="The sweep's folder. By default runs/leaderboard.")] = None,
     dry_run: _DryRun = False,
@@ -152,10 +189,19 @@ def _leaderboard(
     process_id: _ProcessId = None,
     **flags: Any,
 ) -> None:
-    """Rank the built-in rules and your own by their worst score. A setting's default is the preset's."""
+    """Tune the built-in rules and your own, and rank their worst scores. A setting's default is the preset's."""
     start_jax(distributed, coordinator, processes, process_id)
-    out = _folder(config, out, "leaderboard")
-    entries = {"preset": preset, "rule": rule, "attack": attack, "only": only, "seeds": seeds}
+    from jaxrobust.experiments.judging.leaderboard import FILE_KEYS
+
+    out = _folder(config, out, FILE_KEYS, "leaderboard")
+    entries = {
+        "preset": preset,
+        "rule": rule,
+        "attack": attack,
+        "only": only,
+        "trials": trials,
+        "seeds": seeds,
+    }
     options = {"dry_run": dry_run, "shard": shard, "width": width, "retrain_stale": retrain_stale}
     experiments.leaderboard(config, out=out, **_given(entries | options | flags))
 
@@ -180,7 +226,7 @@ def _audit(
 ) -> None:
     """Find a rule's worst case, in one round and over training. A setting's default is the preset's."""
     start_jax(False, None, None, None)
-    out = _folder(config, out, "audit")
+    out = _folder(config, out, default="audit")
     entries = {"preset": preset, "rule": rule, "attack": attack, "only": only, "seeds": seeds}
     options = {"dry_run": dry_run, "shard": shard, "width": width, "retrain_stale": retrain_stale}
     experiments.audit(config, out=out, **_given(entries | options | flags))
@@ -194,13 +240,15 @@ def _report(
     ] = None,
 ) -> None:
     """Make tables and plots of a run or a sweep."""
+    from jaxrobust.experiments.judging.comparison import TUNING_FOLDER
     from jaxrobust.experiments.store.storage import RESULTS_FILE, RUNS_FOLDER
 
     _show_tables(folder)
     for sweep in sorted(
         path.parent for path in folder.glob(f"*/{RESULTS_FILE}") if (path.parent / RUNS_FOLDER).is_dir()
     ):
-        show(f"The sweep in {sweep} is no part of this report; name its folder to report it.")
+        if sweep.name != TUNING_FOLDER:  # Its test scores are for nobody to choose by.
+            show(f"The sweep in {sweep} is no part of this report; name its folder to report it.")
     experiments.make_report(folder, out=out or folder.expanduser() / "report")
 
 
@@ -212,12 +260,16 @@ def _list() -> None:
     show(listing())
 
 
-def _folder(config: Path | None, out: Path | None, default: str | None = None) -> Path | None:
+def _folder(
+    config: Path | None, out: Path | None, keys: tuple[str, ...] = ("grid",), default: str | None = None
+) -> Path | None:
     """The folder that --out names, or else the config, or else the default among the runs."""
     from jaxrobust.experiments.api import read_settings
     from jaxrobust.experiments.store.storage import RUNS_FOLDER
 
-    return out or read_settings(config, None, {})[1] or (Path(RUNS_FOLDER, default) if default else None)
+    return (
+        out or read_settings(config, None, {}, keys)[1] or (Path(RUNS_FOLDER, default) if default else None)
+    )
 
 
 def _show_tables(folder: Path) -> None:

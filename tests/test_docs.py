@@ -12,6 +12,7 @@ import pytest
 import jaxrobust
 from docs.tools import catalogue, stages
 from jaxrobust.core.components.component import REGISTRY
+from jaxrobust.experiments.judging import design
 from jaxrobust.experiments.settings import config, grid, resolution
 
 ROOT = Path(__file__).parents[1]
@@ -103,7 +104,12 @@ def test_every_cell_of_an_example_grid_is_a_valid_config(path, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "reference.txt").touch()  # which sentence.toml has its user write
     monkeypatch.syspath_prepend(path.parent)  # as the command line does, for a model beside the config
-    cells = grid.expand_grid(config.read_config_file(path), {})
+    table = config.read_config_file(path, ("grid", *design.KEYS))
+    if "defence" in table:
+        comparison = design.read_comparison(table, {})
+        cells = [cell for one in comparison.defences for cell in comparison.final_cells(one, one.trials[0])]
+    else:
+        cells = grid.expand_grid(table, {})
     assert len(cells) > 1
     for cell in cells:
         resolution.resolve(config.make_config(cell.settings))

@@ -1,14 +1,16 @@
-"""Runs, sweeps, leaderboards, audits and reports from Python. The command line is a shell over these functions."""
+"""Runs, sweeps, comparisons, leaderboards, audits and reports from Python. The command line is a shell over these."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
+    "ComparisonResult",
     "RunResult",
     "SweepFailed",
     "SweepResult",
     "UserError",
     "audit",
+    "compare",
     "leaderboard",
     "load_run",
     "load_sweep",
@@ -20,11 +22,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jaxrobust.experiments.api import (
+        ComparisonResult,
         RunResult,
         SweepFailed,
         SweepResult,
         UserError,
         audit,
+        compare,
         leaderboard,
         load_run,
         load_sweep,

@@ -17,7 +17,17 @@ import pandas as pd
 from jaxrobust.experiments import console, hosts, report, trained
 from jaxrobust.experiments.errors import SweepFailed, UserError
 from jaxrobust.experiments.judging.audit import audit_cells, show_audit
-from jaxrobust.experiments.judging.leaderboard import leaderboard_cells, listed, show_leaderboard
+from jaxrobust.experiments.judging.comparison import Comparison
+from jaxrobust.experiments.judging.design import KEYS, Design, read_comparison
+from jaxrobust.experiments.judging.leaderboard import (
+    FILE_KEYS,
+    leaderboard_design,
+    listed,
+    publish_leaderboard,
+    stored_trials,
+)
+from jaxrobust.experiments.judging.publishing import Published, publish_comparison
+from jaxrobust.experiments.judging.verdict import Verdict
 from jaxrobust.experiments.presentation.naming import Naming
 from jaxrobust.experiments.presentation.panels import arrange
 from jaxrobust.experiments.report.contents import summary_records
@@ -41,11 +51,13 @@ from jaxrobust.experiments.store.repeating import make_importable, stored_settin
 from jaxrobust.experiments.store.results import StoredRun
 
 __all__ = [
+    "ComparisonResult",
     "RunResult",
     "SweepFailed",
     "SweepResult",
     "UserError",
     "audit",
+    "compare",
     "leaderboard",
     "load_run",
     "load_sweep",
@@ -101,6 +113,18 @@ class SweepResult:
     def history(self) -> pd.DataFrame:
         """The same columns as `results`, with a row for each evaluation of each run."""
         return _results(self._runs, history=True)
+
+
+class ComparisonResult(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame with a row for each defence, best first, which carries the comparison's other tables.
+
+    Attributes:
+        differences: A row for each pair of ranked defences, as in `differences.csv`.
+        by_attack: A row for each defence and attack, as in `by_attack.csv`.
+        trials: A row for each trial of each defence, as in `trials.csv`.
+    """
+
+    _metadata = ("differences", "by_attack", "trials")
 
 
 def run(
@@ -181,11 +205,66 @@ def sweep(
             return results.with_staleness(begun)
 
         with _folder(out) as folder:
-            work = _planned(cells, folder, shard, width, retrain_stale, keep_models)
+            work = _planned(cells, folder, dry_run, shard, width, retrain_stale, keep_models)
             if dry_run:
                 return SweepResult(_listing(work), out, [])
             runs = _trained(work, folder, read, _results)
             return SweepResult(_results(runs), out, runs)
+
+
+def compare(
+    config: Mapping[str, Any] | str | Path | None = None,
+    /,
+    *,
+    defence: Any = None,
+    attacks: Any = None,
+    tune: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    seeds: int | None = None,
+    tuning_seeds: int | None = None,
+    keep: float | None = None,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    shard: str = "0/1",
+    width: int | None = None,
+    retrain_stale: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> ComparisonResult:
+    """Tune each defence on the same budget by its worst validation score, and compare them on fresh seeds.
+
+    Args:
+        config: A comparison's TOML file, or a dict with the same keys. The keywords override it.
+        defence: The defences. Each is a rule, or a dict with a `"rule"` and perhaps a `"name"`, a `"tune"` and
+            settings of its own.
+        attacks: The attacks, among which `"none"` may be. The strongest should go last.
+        tune: For each key that every defence tunes, a list of choices or a range such as `{"log": [0.01, 3]}`.
+        trials: The number of trials for each defence. By default it is 16, and 0 tunes nothing.
+        seeds: The number of seeds of the final runs. By default it is 8.
+        tuning_seeds: The number of other seeds on which each trial is judged. By default it is 2.
+        keep: Judge by the backdoors' accuracy, among the defences that keep this share of the undefended score. By
+            default it is 0.95 if all attacks are backdoors.
+        out: The folder for the runs and the tables. Without one, nothing is stored.
+        dry_run: Only check the settings, and return a row for each run that is known to be needed, or may be.
+        shard: Do only part `"i/n"` of the defences, counted from 0. A shard returns no rows.
+        width: As for `sweep`.
+        retrain_stale: As for `sweep`.
+        progress: Show a line of progress.
+        **settings: What all runs share, as for `run`. With a `config`, these are not tuned.
+
+    Returns:
+        A row for each defence, best first, with the columns of `comparison.csv`.
+
+    Raises:
+        SweepFailed: Some runs failed. Its `results` are the table without them.
+    """
+    with _calling(progress):
+        flags = known_keys(settings, (*_OF_A_SWEEP, *KEYS))
+        filed, out = read_settings(None if isinstance(config, Mapping) else config, out, flags, KEYS)
+        table = config if isinstance(config, Mapping) else filed
+        own = dict(zip(KEYS, (defence, attacks, tune, trials, seeds, tuning_seeds, keep), strict=True))
+        design = read_comparison(flags, own) if config is None else read_comparison(table, flags | own)
+        return _compared(design, publish_comparison, out, dry_run, shard, width, retrain_stale)
 
 
 def leaderboard(
@@ -196,6 +275,7 @@ def leaderboard(
     rule: Any = (),
     attack: Any = (),
     only: bool = False,
+    trials: int | None = None,
     seeds: int | None = None,
     out: str | Path | None = None,
     dry_run: bool = False,
@@ -204,30 +284,37 @@ def leaderboard(
     retrain_stale: bool = False,
     progress: bool = True,
     **settings: Any,
-) -> pd.DataFrame:
-    """Rank the built-in rules and your own by their worst score over a set of attacks.
+) -> ComparisonResult:
+    """Tune the built-in rules and your own, and rank them by their worst score over a set of attacks.
 
     Args:
-        config: A TOML file of settings that replace the preset's. The keywords override it.
-        preset: `"laptop"`, which takes minutes and works offline, or `"gpu"`.
+        config: A TOML file of settings and ranges that replace the preset's. The keywords override it.
+        preset: `"laptop"` or `"backdoors"`, which take minutes and work offline, or `"gpu"`.
         rule: A further rule to rank, or a list of them.
         attack: A further attack, or a list of them.
         only: Your rules or attacks replace those of the preset.
+        trials: The number of trials for each rule. By default it is 6, or 16 for `"gpu"`, and 0 tunes nothing.
         seeds: The number of seeds. By default it is 3, or 5 for `"gpu"`.
         out: The sweep's folder, which also gets the table. Without one, nothing is stored.
         dry_run: Only check the settings, and return a row for each run.
-        shard: As for `sweep`. A shard returns no rows.
+        shard: As for `compare`.
         width: As for `sweep`.
         retrain_stale: As for `sweep`.
         progress: Show a line of progress.
-        **settings: Settings that replace the preset's, as for `run`.
+        **settings: Settings that replace the preset's, as for `run`. These are not tuned.
 
     Returns:
         A row for each rule, best first, with the columns of `leaderboard.csv`.
     """
     with _calling(progress):
-        cells, out = _entries(leaderboard_cells, config, preset, rule, attack, only, seeds, out, settings)
-        return _judged(show_leaderboard, cells, out, dry_run, shard, width, retrain_stale)
+        given, rules, attacks, out = _entries(config, rule, attack, out, settings, FILE_KEYS)
+        given |= {
+            key: value for key, value in {"trials": trials, "seeds": seeds}.items() if value is not None
+        }
+        if "trials" not in given:
+            given["trials"] = hosts.on_writer(stored_trials, out)
+        design = leaderboard_design(preset, given, rules, attacks, only=only)
+        return _compared(design, publish_leaderboard, out, dry_run, shard, width, retrain_stale)
 
 
 def audit(
@@ -268,8 +355,11 @@ def audit(
         A row for each rule and attack, the most harmful first, with the columns of `audit.csv`.
     """
     with _calling(progress):
-        cells, out = _entries(audit_cells, config, preset, rule, attack, only, seeds, out, settings)
-        return _judged(show_audit, cells, out, dry_run, shard, width, retrain_stale)
+        given, rules, attacks, out = _entries(config, rule, attack, out, settings)
+        cells = audit_cells(preset, given, rules, attacks, only=only, seeds=_count("seeds", seeds))
+        with _folder(out) as folder:
+            work = _planned(cells, folder, dry_run, shard, width, retrain_stale)
+            return _listing(work) if dry_run else _table(_trained(work, folder, show_audit, _table))
 
 
 def make_report(folder: str | Path, *, out: str | Path | None = None) -> pd.DataFrame:
@@ -339,7 +429,10 @@ def load_sweep(folder: str | Path) -> SweepResult:
 
 
 def read_settings(
-    config: str | Path | None, out: str | Path | None, flags: Mapping[str, Any]
+    config: str | Path | None,
+    out: str | Path | None,
+    flags: Mapping[str, Any],
+    others: tuple[str, ...] = ("grid",),
 ) -> tuple[dict[str, Any], Path | None]:
     """A config's settings and the folder to write to. Users' modules beside it become importable."""
     if not isinstance(config, str | os.PathLike | None):
@@ -353,7 +446,7 @@ def read_settings(
     # They go last on the path, so that a stray flax.py there cannot shadow the library.
     places = [Path.cwd()] if path is None else [path.resolve().parent, Path.cwd()]
     sys.path += [place for place in dict.fromkeys(map(str, places)) if place not in sys.path]
-    settings = {} if path is None else read_config_file(path)
+    settings = {} if path is None else read_config_file(path, others)
     stored_out = settings.pop("out", None)
     if stored_out is not None and not isinstance(stored_out, str):
         raise UserError(f"out = {stored_out!r} is not a folder's name; put one in quotes")
@@ -423,12 +516,14 @@ def _read_runs(folder: str | Path) -> list[StoredRun]:
 def _planned(
     cells: Sequence[GridCell],
     folder: Path,
+    dry_run: bool,
     shard: str,
     width: Any,
     retrain_stale: bool,
     keep_models: bool = False,
 ) -> Sweep:
-    return Sweep(cells, folder, parse_shard(shard), _count("width", width), retrain_stale, keep_models)
+    part, width = parse_shard(shard), _count("width", width)
+    return Sweep(cells, folder, part, width, retrain_stale, keep_models, will_train=not dry_run)
 
 
 def _count(name: str, value: Any) -> int | None:
@@ -454,44 +549,53 @@ def _trained(
 
 
 def _entries(
-    cells_of: Callable[..., list[GridCell]],
     config: str | Path | None,
-    preset: str,
     rule: Any,
     attack: Any,
-    only: bool,
-    seeds: Any,
     out: str | Path | None,
     settings: Mapping[str, Any],
-) -> tuple[list[GridCell], Path | None]:
+    others: tuple[str, ...] = ("grid",),
+) -> tuple[dict[str, Any], list[Any], list[Any], Path | None]:
+    """What a user changes of a preset: the settings, the further rules and attacks, and the folder."""
     flags = known_keys(settings, (*_OF_A_SWEEP, "preset", "only", "seeds"))
-    filed, out = read_settings(config, out, flags)
+    filed, out = read_settings(config, out, flags, others)
     rules, attacks = (
         [objects.spelt(name, one) for one in listed({name: objects.plain(stages) or []}, name)]
         for name, stages in (("rule", rule), ("attack", attack))
     )
-    return cells_of(preset, filed | flags, rules, attacks, only=only, seeds=_count("seeds", seeds)), out
+    return filed | flags, rules, attacks, out
 
 
-def _judged(
-    show: Callable[[Path, Plan], list[dict[str, Any]]],
-    cells: Sequence[GridCell],
+def _compared(
+    design: Design,
+    publish: Callable[[Path, Verdict], Published],
     out: Path | None,
     dry_run: bool,
     shard: str,
     width: int | None,
     retrain_stale: bool,
-) -> pd.DataFrame:
+) -> ComparisonResult:
     with _folder(out) as folder:
-        work = _planned(cells, folder, shard, width, retrain_stale)
-        return _listing(work) if dry_run else _table(_trained(work, folder, show, _table))
+        work = Comparison(design, folder, parse_shard(shard), _count("width", width), retrain_stale)
+        if dry_run:
+            return ComparisonResult(_listing(*work.planned()))
+        records, details = work.carry_out(publish) or ([], {})
+    result = ComparisonResult(_table(records))
+    for name in result._metadata:
+        setattr(result, name, _table(details.get(name, [])))
+    if work.failures:
+        failure = SweepFailed("\n".join(work.failures))
+        failure.results = result
+        raise failure
+    return result
 
 
-def _listing(work: Sweep) -> pd.DataFrame:
+def _listing(*sweeps: Sweep) -> pd.DataFrame:
     return _frame(
         [
             {"run_id": one.id, "status": "unfinished" if one.id in work.unfinished else "finished"}
             | one.config.model_dump()
+            for work in sweeps
             for one in sorted(work.plan.runs, key=lambda one: work.plan.order.index(one.folder_name))
         ]
     )

@@ -38,7 +38,7 @@ def test_an_audit_runs_every_attack_but_the_backdoors():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_leaderboard_includes_the_planned_attack(preset):
-    assert "lookahead" in [parse_stage(attack).name for attack in PRESETS[preset].attacks]
+    assert parse_stage(PRESETS[preset].attacks[-1]).name in ("lookahead", "lookahead_backdoor")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.features.compression import Uplink
-from jaxrobust.experiments.judging import leaderboard
+from jaxrobust.experiments.judging.publishing import ranking_table
 from jaxrobust.experiments.presentation.panels import arrange
 from jaxrobust.experiments.report.contents import further_tables, main_tables, summary_records
 from jaxrobust.experiments.runner.simulation import cautions
@@ -17,6 +17,7 @@ from jaxrobust.experiments.store.results import load_results, read_runs
 from tests.experiments.command_line import cli_fixture, table  # noqa: F401
 from tests.experiments.stored_runs import write_run
 from tests.experiments.test_simulation import backdoor_test, part, simulate
+from tests.experiments.verdicts import verdict_of
 
 OWN = """
 import dataclasses
@@ -172,7 +173,9 @@ def test_every_table_marks_a_run_past_its_bound(tmp_path, settings, is_marked):
     for one in (
         *main_tables(layout),
         next(further_tables(layout)),
-        leaderboard._table(layout, layout.panels[0]),
+        ranking_table(
+            verdict_of(tmp_path / "ranked", {"mean": {"ipm": [0.5]}}, of_runs=settings), "Ranks", {}, []
+        ),
     ):
         assert ("past the bound" in " ".join(one.rows[0])) == is_marked
     assert [record["past_bound"] for record in (*summary_records(layout), *load_results(tmp_path))] == [

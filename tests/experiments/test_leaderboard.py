@@ -1,21 +1,28 @@
 """The leaderboard: which cells it runs, and how it ranks them."""
 
 import csv
+import re
 from pathlib import Path
 
 import pytest
 
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.judging.leaderboard import leaderboard_cells, standings
+from jaxrobust.experiments.judging.leaderboard import (
+    leaderboard_cells,
+    leaderboard_design,
+    publish_leaderboard,
+    stored_trials,
+)
 from jaxrobust.experiments.judging.presets import PRESETS
-from jaxrobust.experiments.presentation.panels import arrange
+from jaxrobust.experiments.runner.simulation import SimulatedRun
 from jaxrobust.experiments.settings.config import make_config
 from jaxrobust.experiments.settings.resolution import resolve
 from jaxrobust.experiments.settings.syntax import parse_chain
-from jaxrobust.experiments.store.results import read_runs
+from jaxrobust.federated.batching import program_shape
 from tests.catalogue import RULES
 from tests.experiments.command_line import cli_fixture, contents  # noqa: F401
 from tests.experiments.stored_runs import write_run
+from tests.experiments.verdicts import verdict_of
 
 
 def cells(settings=(), rules=(), attacks=(), only=False, seeds=None, preset="laptop"):
@@ -40,15 +47,15 @@ def test_a_preset_holds_every_defence_and_three_seeds(preset):
 
 def test_the_users_choices_join_or_replace_the_presets():
     ours = cells()
-    joined = cells({"rule": "a.b", "rounds": 7}, ["c.d"], ["e.f"], seeds=2)
-    assert values(joined, "rule") == ["a.b", "c.d", *values(ours, "rule")]
-    assert values(joined, "attack") == [*values(ours, "attack"), "e.f"]
+    joined = cells({"rule": "smea", "rounds": 7}, ["nan_mean"], ["gaussian"], seeds=2)
+    assert values(joined, "rule") == ["smea", "nan_mean", *values(ours, "rule")]
+    assert values(joined, "attack") == [*values(ours, "attack"), "gaussian"]
     assert (values(joined, "rounds"), values(joined, "seed")) == ([7], [0, 1])
-    alone = cells(rules=["c.d"], only=True)
-    assert (values(alone, "rule"), values(alone, "attack")) == (["c.d"], values(ours, "attack"))
-    assert values(cells(attacks=["e.f"], only=True), "attack") == ["none", "e.f"]
-    filed = cells({"rule": ["a.b", "c.d"], "attack": "e.f"}, only=True)
-    assert (values(filed, "rule"), values(filed, "attack")) == (["a.b", "c.d"], ["none", "e.f"])
+    alone = cells(rules=["nan_mean"], only=True)
+    assert (values(alone, "rule"), values(alone, "attack")) == (["nan_mean"], values(ours, "attack"))
+    assert values(cells(attacks=["gaussian"], only=True), "attack") == ["none", "gaussian"]
+    filed = cells({"rule": ["smea", "nan_mean"], "attack": "gaussian"}, only=True)
+    assert (values(filed, "rule"), values(filed, "attack")) == (["smea", "nan_mean"], ["none", "gaussian"])
 
 
 @pytest.mark.parametrize(
@@ -71,32 +78,63 @@ def test_rules_that_are_named_can_be_ranked_on_a_graph():
     assert [resolve(make_config(cell)).rule for cell in grid] == ["ios:f=3", "ios:f=3"]
 
 
+def tuned(settings=(), rules=(), only=False, preset="laptop"):
+    design = leaderboard_design(preset, dict(settings), rules, (), only=only)
+    return {defence.rule: sorted(defence.trials[0]) for defence in design.defences}
+
+
+def test_each_rule_tunes_what_the_user_has_not_set():
+    usual = ["lr", "momentum", "weight_decay"]
+    found = tuned(rules=["clipped_mean:radius=2", "adaptive_clip,median", "Trimmed-Mean:f=3"])
+    assert found["median"] == found["clipped_mean:radius=2"] == usual
+    assert found["clipped_mean"] == found["adaptive_clip,median"] == sorted([*usual, "rule.radius"])
+    assert "rule.threshold" in found["huber"]
+    assert "trimmed_mean" not in found
+    own = {"lr": 0.1, "tune": {"rule.m": [5, 9]}}
+    assert tuned(own, ["multi_krum", "sign_majority"], only=True) == {
+        "multi_krum": ["momentum", "rule.m", "weight_decay"],
+        "sign_majority": ["momentum", "weight_decay"],
+    }
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_rules_trials_share_one_program(preset):
+    offline = {"dataset": "digits", "model": "logistic"}
+    (defence,) = leaderboard_design(preset, offline, ["median"], (), only=True).defences
+    shapes = {program_shape(SimulatedRun(defence.config(trial)).cell) for trial in range(len(defence.trials))}
+    assert (len(defence.trials), len(shapes)) == (PRESETS[preset].trials, 1)
+
+
+def test_a_folder_from_before_tuning_stays_untuned_until_asked(tmp_path):
+    write_run(tmp_path, versions={"jaxrobust": "0.3.0"})
+    assert stored_trials(tmp_path) is None
+    write_run(tmp_path, versions={"jaxrobust": "0.2.0"})
+    assert stored_trials(tmp_path) == 0
+    (tmp_path / "tuning").mkdir()
+    assert stored_trials(tmp_path) is None
+
+
 def test_rules_rank_by_their_worst_mean_and_only_when_complete(tmp_path):
     scores = {
-        "steady": {"none": (0.8, 0.8), "alie": (0.7, 0.7), "ipm": (0.75, 0.75)},
-        "tied": {"none": (0.9, 0.9), "alie": (0.9, 0.9), "ipm": (0.7, 0.7)},
-        "brittle": {"none": (0.99, 0.99), "alie": (0.99, 0.99), "ipm": (0.9, 0.3)},
-        "untried": {"none": (1.0, 1.0), "alie": (1.0, 1.0), "ipm": (1.0,)},
+        "median": {"none": (0.8, 0.8), "alie": (0.7, 0.7), "ipm": (0.75, 0.75)},
+        "krum": {"none": (0.9, 0.9), "alie": (0.9, 0.9), "ipm": (0.7, 0.7)},
+        "mean": {"none": (0.99, 0.99), "alie": (0.99, 0.99), "ipm": (0.9, 0.3)},
+        "cge": {"none": (1.0, 1.0), "alie": (1.0, 1.0), "ipm": (1.0, None)},
     }
-    for rule, row in scores.items():
-        for attack, by_seed in row.items():
-            for seed, score in enumerate(by_seed):
-                write_run(tmp_path, score, rule=rule, attack=attack, seed=seed)
-    runs = read_runs(tmp_path)
-    for run in runs:
-        recall = {"alie": 0.2, "ipm": 0.6}.get(run.config["attack"], float("nan"))
-        run.metrics[-1] |= {"train_seconds": 3.0 if run.config["attack"] == "none" else 60.0}
-        run.metrics[-1] |= {"detection_recall": recall}
-    lines = standings(*arrange(runs).panels)
-    assert [(line.rank, line.rule, line.worst_attack) for line in lines[:3]] == [
-        (1, "steady", "alie"),
-        (1, "tied", "ipm"),
-        (3, "brittle", "ipm"),
+    verdict = verdict_of(tmp_path, scores)
+    for attack, cell in verdict.standings[2].cells.items():
+        for run in cell.runs:
+            run.metrics[-1] |= {"train_seconds": 3.0 if attack == "none" else 60.0}
+            run.metrics[-1] |= {"detection_recall": {"alie": 0.2, "ipm": 0.6}.get(attack, float("nan"))}
+    lines, _ = publish_leaderboard(tmp_path, verdict)
+    assert [(line["rank"], line["rule"], line["worst_attack"]) for line in lines[:3]] == [
+        (1, "median", "alie"),
+        (1, "krum", "ipm"),
+        (3, "mean", "ipm"),
     ]
-    assert (lines[3].rank, lines[3].rule) == (None, "untried")
-    brittle = lines[2]
-    found = (brittle.worst.mean, brittle.unattacked.mean, brittle.recall, brittle.round_seconds)
-    assert found == pytest.approx((0.6, 0.99, 0.4, 0.1))
+    assert (lines[3]["rank"], lines[3]["rule"]) == (None, "cge")
+    columns = ("worst_case_mean", "no_attack_mean", "detection_recall", "round_seconds")
+    assert [lines[2][column] for column in columns] == pytest.approx((0.6, 0.99, 0.4, 0.1))
 
 
 @pytest.mark.slow
@@ -106,15 +144,15 @@ def test_the_command_ranks_a_users_rule_in_shards_and_resumes(cli):
     )
     command = (
         "leaderboard --only --rule mean --rule entrant.middle --rule bulyan --attack ipm:epsilon=100 "
-        "--seeds 2 --rounds 30 --clients 7 --byzantine 2"
+        "--trials 2 --seeds 3 --rounds 30 --clients 7 --byzantine 2"
     )
     for shard in ("0/2", "1/2"):
         assert "without --shard" in cli(f"{command} --shard {shard}").out
-    before = contents("runs/leaderboard/runs")
+    before = contents("runs/leaderboard/runs") | contents("runs/leaderboard/tuning/runs")
     out = cli(command).out
-    assert contents("runs/leaderboard/runs") == before
+    assert contents("runs/leaderboard/runs") | contents("runs/leaderboard/tuning/runs") == before
     assert "Not run: bulyan needs" in out
-    assert "rule=bulyan attack=none seed=0, and 3 more" in Path("runs/leaderboard/leaderboard.md").read_text()
+    assert re.search(r"rule=bulyan lr=.*, and \d+ more", Path("runs/leaderboard/leaderboard.md").read_text())
     with Path("runs/leaderboard/leaderboard.csv").open() as file:
         first, second = csv.DictReader(file)
     assert [(row["rank"], row["rule"]) for row in (first, second)] == [("1", "entrant.middle"), ("2", "mean")]

@@ -9,18 +9,18 @@ import pytest
 
 from jaxrobust.experiments.data.datasets import DATASETS
 from jaxrobust.experiments.errors import UserError
-from jaxrobust.experiments.judging.leaderboard import show_leaderboard
+from jaxrobust.experiments.judging.leaderboard import publish_leaderboard
 from jaxrobust.experiments.presentation import naming, tables
 from jaxrobust.experiments.presentation.formats import html_page, html_table, latex
 from jaxrobust.experiments.presentation.naming import Naming, readable
 from jaxrobust.experiments.presentation.panels import arrange
 from jaxrobust.experiments.report import contents
-from jaxrobust.experiments.runner.plan import Group, Plan, Run
 from jaxrobust.experiments.settings import catalogue
 from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.results import read_runs
 from tests.experiments.stored_runs import write_run
 from tests.experiments.test_scores import R2, RMSE, write_scored
+from tests.experiments.verdicts import verdict_of
 
 AWKWARD_NAME = "[a]* 50% & $x_1^2$ #{~} \\end <|> `--` \N{GREEK SMALL LETTER LAMDA}"
 
@@ -216,21 +216,22 @@ def test_wide_entries_get_fewer_columns_to_a_part():
 
 
 def write_leaderboard(folder):
-    for rule, score, seconds in (("multi_krum", 0.8, 0.3), ("my.medoid", 0.7, 0.15), ("mean", 0.9, 0.03)):
-        for attack in ("none", "alie")[: 1 if rule == "mean" else 2]:
-            add_metrics(write_run(folder, score, rule=rule, attack=attack), train_seconds=seconds)
-    runs = [Run(path.name, None, path.name, path.name) for path in storage.run_folders(folder)]
-    show_leaderboard(folder, Plan(is_whole=True, groups=[Group(None, [runs])]))
+    scores = {
+        "multi_krum": {"none": [0.8] * 3, "alie": [0.8] * 3},
+        "median": {"none": [0.9] * 3, "alie": [0.7] * 3},
+        "mean": {"none": [0.9] * 3, "alie": [None] * 3},
+    }
+    publish_leaderboard(folder, verdict_of(folder, scores))
     return (folder / "leaderboard.tex").read_text("utf-8")
 
 
 def test_the_leaderboard_compares_only_the_rules_that_have_a_rank(tmp_path):
-    (tmp_path / "names.toml").write_text('"my.medoid" = "Ours"')
+    (tmp_path / "names.toml").write_text('median = "Ours"')
     text = write_leaderboard(tmp_path)
     assert [row[:2] for row in grid(text)[1:]] == [["1", "Multi-Krum"], ["2", "Ours"], ["-", "Mean"]]
-    assert bold(text) == [[2, 4], [7], []]
+    assert bold(text) == [[2], [], []]
     assert "these attacks: No attack; ALIE." in caption(text)
-    assert "\n2,my.medoid," in (tmp_path / "leaderboard.csv").read_text()
+    assert "\n2,median," in (tmp_path / "leaderboard.csv").read_text()
 
 
 @pytest.mark.slow

@@ -294,7 +294,7 @@ def test_a_failure_keeps_the_other_results_and_the_users_traceback():
 @pytest.mark.slow
 def test_a_leaderboard_and_an_audit_are_the_tables_of_their_files():
     settings = {"attack": attacks.IPM(f=2, epsilon=9), "only": True, "seeds": 1, "byzantine": 2} | CLEAN
-    ranking = experiments.leaderboard(rule=["mean", aggregators.Median()], **settings, out="sweep")
+    ranking = experiments.leaderboard(rule=["mean", aggregators.Median()], trials=0, **settings, out="sweep")
     assert ranking["rule"].tolist() == ["median", "mean"]
     pd.testing.assert_frame_equal(ranking, pd.read_csv("sweep/leaderboard.csv"))
     audit = experiments.audit(rule=aggregators.mean, **settings, out="sweep")

@@ -8,14 +8,9 @@ from typing import Any, NamedTuple
 from jaxrobust.auditing import Finding
 from jaxrobust.experiments.console import caution, is_command, say
 from jaxrobust.experiments.errors import UserError, same_word
-from jaxrobust.experiments.judging.leaderboard import (
-    finished_layout,
-    leaderboard_cells,
-    listed,
-    publish,
-    setting_note,
-)
+from jaxrobust.experiments.judging.leaderboard import finished_layout, leaderboard_cells, listed
 from jaxrobust.experiments.judging.one_round import clean_rounds, findings
+from jaxrobust.experiments.judging.publishing import publish, setting_note
 from jaxrobust.experiments.presentation.naming import advice, joined
 from jaxrobust.experiments.presentation.panels import Arrangement, Panel, Spread
 from jaxrobust.experiments.presentation.tables import (

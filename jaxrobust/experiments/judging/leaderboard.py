@@ -1,33 +1,89 @@
-"""The leaderboard: a sweep of every rule against a set of attacks, ranked by the worst case."""
+"""The leaderboard: a comparison of every rule, whose settings, attacks and ranges come from a preset."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxrobust.experiments.console import show
+from jaxrobust.experiments.console import say, show
 from jaxrobust.experiments.errors import UserError, same_word
-from jaxrobust.experiments.judging.presets import PRESETS
-from jaxrobust.experiments.presentation import formats
-from jaxrobust.experiments.presentation.formats import latex
-from jaxrobust.experiments.presentation.naming import Naming, Phrase, advice, describe, joined
-from jaxrobust.experiments.presentation.panels import Arrangement, Panel, Spread, arrange
-from jaxrobust.experiments.presentation.tables import (
-    MISSING,
-    Entry,
-    Row,
-    Table,
-    spread_columns,
-    table_of_runs,
-    with_best_marked,
+from jaxrobust.experiments.judging.comparison import AFTER_THE_SHARDS, TUNING_FOLDER, why_not_run
+from jaxrobust.experiments.judging.design import Design, read_design
+from jaxrobust.experiments.judging.presets import PRESETS, Preset, around
+from jaxrobust.experiments.judging.publishing import (
+    Published,
+    publish_verdict,
+    ranking_table,
+    standing_records,
 )
+from jaxrobust.experiments.judging.ranges import Ranges, read_ranges
+from jaxrobust.experiments.judging.verdict import Standing, Verdict
+from jaxrobust.experiments.presentation.naming import Naming, Phrase, advice
+from jaxrobust.experiments.presentation.panels import Arrangement, Spread, arrange
+from jaxrobust.experiments.presentation.tables import MISSING, Entry, spread_columns
 from jaxrobust.experiments.runner.plan import Plan
-from jaxrobust.experiments.settings.grid import GridCell, expand_grid
+from jaxrobust.experiments.settings import grid
+from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.syntax import NONE, choose
-from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store import corrections, storage
 from jaxrobust.experiments.store.results import read_run, with_staleness
 from jaxrobust.experiments.store.tally import FPR, RECALL
+
+FILE_KEYS = ("grid", "tune", "trials", "seeds", "tuning_seeds")
+
+_RADIUS = "rule.radius"
+_FIRST_TUNED_RELEASE = (0, 3)
+
+
+def leaderboard_design(
+    preset: str, settings: Mapping[str, Any], rules: Sequence[str], attacks: Sequence[str], *, only: bool
+) -> Design:
+    """The preset's comparison.
+
+    The user's rules and attacks join the preset's or, with `only`, replace them. The user's `settings` override
+    the preset's, and are not tuned.
+    """
+    chosen = PRESETS[choose(preset, PRESETS, "preset")]
+    for name, remedy in {"grid": "start that file with jaxrobust sweep", "seed": "set --seeds"}.items():
+        if name in settings:
+            raise UserError(f"this command makes its own {name}s; remove {name}, or {remedy}")
+    own = [*listed(settings, "rule"), *rules]
+    against = [*listed(settings, "attack"), *attacks]
+    if only and not (own or against):
+        raise UserError("--only keeps the rules or attacks that you name; add --rule or --attack")
+    flags = {name: value for name, value in settings.items() if name not in ("rule", "attack", "tune")}
+    if not same_word(str(settings.get("topology") or NONE), NONE):
+        if not (only and own):
+            raise UserError(
+                "the preset's rules and their radii are for a server; on a graph, name the rules to rank, as in "
+                "--only --rule ios --rule bridge"
+            )
+        flags = {"root_size": None} | flags  # A graph has no server to keep examples.
+    # The user's rules go first, so that a fault in one shows at once.
+    entrants = own if only and own else [*own, *chosen.rules]
+    ranges = read_ranges(settings.get("tune", {}))
+    table = chosen.settings | {
+        "defence": [_entry(rule, chosen, ranges) for rule in dict.fromkeys(entrants)],
+        "attacks": [NONE, *against] if only and against else [*chosen.attacks, *against],
+        **{"tune": chosen.tune | ranges, "trials": chosen.trials, "tuning_seeds": 1, "seeds": chosen.seeds},
+    }
+    design = read_design(table, flags)
+    distinct = {defence.full_rule: defence for defence in reversed(design.defences)}
+    defences = [defence for defence in design.defences if distinct[defence.full_rule] is defence]
+    return dataclasses.replace(design, defences=defences, keep=chosen.keep if design.backdoors else None)
+
+
+def _entry(rule: Any, preset: Preset, users: Ranges) -> dict[str, Any]:
+    """A rule's table. A radius that the rule leaves at its default is tuned around that, and a typed one is kept."""
+    entry = {"rule": rule, **preset.rules.get(rule, {})}
+    ranges = entry.get("tune", {})
+    if isinstance(rule, str) and not grid.is_typed(_RADIUS, entry):
+        radius = grid.parameter_of(_RADIUS, entry)
+        if radius and type(radius.default) in (int, float) and 0 < radius.default < math.inf:
+            ranges = {_RADIUS: around(radius.default)} | ranges
+    return entry | {"tune": {key: one for key, one in ranges.items() if key not in users}}
 
 
 def leaderboard_cells(
@@ -39,35 +95,9 @@ def leaderboard_cells(
     only: bool,
     seeds: int | None,
 ) -> list[GridCell]:
-    """The settings of every run.
-
-    The user's rules and attacks join the preset's or, with `only`, replace them. The user's `settings` override
-    the preset's.
-    """
-    chosen = PRESETS[choose(preset, PRESETS, "preset")]
-    for name, remedy in {"grid": "start that file with jaxrobust sweep", "seed": "set --seeds"}.items():
-        if name in settings:
-            raise UserError(f"this command makes its own {name}s; remove {name}, or {remedy}")
-    own = [*listed(settings, "rule"), *rules]
-    against = [*listed(settings, "attack"), *attacks]
-    if only and not (own or against):
-        raise UserError("--only keeps the rules or attacks that you name; add --rule or --attack")
-    shared = {name: value for name, value in settings.items() if name not in ("rule", "attack")}
-    if not same_word(str(settings.get("topology") or NONE), NONE):
-        if not (only and own):
-            raise UserError(
-                "the preset's rules and their radii are for a server; on a graph, name the rules to rank, as in "
-                "--only --rule ios --rule bridge"
-            )
-        shared = {"root_size": None} | shared  # A graph has no server to keep examples.
-    axes = {
-        "attack": [NONE, *against] if only and against else [*chosen.attacks, *against],
-        "seed": f"0-{(seeds or chosen.seeds) - 1}",
-    }
-    # The user's rules go first, so that a fault in one shows at once.
-    entrants = own if only and own else [*own, *chosen.rules]
-    grid = [{"rule": rule, **chosen.rules.get(rule, {}), **axes} for rule in dict.fromkeys(entrants)]
-    return expand_grid(chosen.settings | {"grid": grid}, shared)
+    """The settings of every run, without tuning."""
+    design = leaderboard_design(preset, {**settings, "trials": 0, "seeds": seeds}, rules, attacks, only=only)
+    return [cell for defence in design.defences for cell in design.final_cells(defence, {})]
 
 
 def listed(settings: Mapping[str, Any], name: str) -> list[Any]:
@@ -75,155 +105,79 @@ def listed(settings: Mapping[str, Any], name: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-_SETTING = ("dataset", "model", "split", "clients", "byzantine", "rounds", "topology", "privacy")
+def stored_trials(folder: Path | None) -> int | None:
+    """The trials that a folder implies. One that a release without tuning filled is not trained again unasked."""
+    if folder is None or (folder / TUNING_FOLDER).exists():
+        return None
+    configs = (read_run(path).config for path in storage.run_folders(folder))
+    if not any(corrections.release_of(config) < _FIRST_TUNED_RELEASE for config in configs):
+        return None
+    say(
+        f"{folder} holds a leaderboard without tuning, so this one has none; to tune, give --trials or a new --out."
+    )
+    return 0
 
 
 def finished_layout(folder: Path, plan: Plan) -> Arrangement | None:
     """The plan's runs, whatever else the folder holds. None for a shard, or if no run has ended."""
     if not plan.is_whole:
-        show("When all shards have ended, the same command without --shard prints the table.")
+        show(AFTER_THE_SHARDS)
         return None
     planned = {run.folder_name for run in plan.runs}
     runs = [read_run(path) for path in storage.run_folders(folder) if path.name in planned]
     if not any(run.has_ended for run in runs):
         return None
     layout = arrange(with_staleness(runs), Naming.of(folder))
-    layout.notes.extend(map(advice, _not_run(plan)))
+    layout.notes.extend(map(advice, why_not_run(plan.impossible + plan.broken)))
     return layout
 
 
-def _not_run(plan: Plan) -> list[str]:
-    """Each reason with the first run that it stopped, since a user's exception does not name their rule."""
-    labels: dict[str, list[str]] = {}
-    for label, reason in plan.impossible + plan.broken:
-        labels.setdefault(reason.rstrip("."), []).append(label)
-    return [
-        f"Not run: {reason} [{first}{f', and {len(rest)} more' if rest else ''}]."
-        for reason, (first, *rest) in labels.items()
-    ]
-
-
-def setting_note(layout: Arrangement) -> Phrase:
-    """The setting, for the terminal and Markdown. A caption describes it by itself."""
-    return Phrase(f"{describe({key: layout.shared.get(key) for key in _SETTING})}.")
-
-
-def publish(folder: Path, name: str, tables: Sequence[Table], records: Sequence[dict[str, Any]]) -> None:
-    """Prints the tables, and writes them to NAME.md and NAME.tex, and their unrounded figures to NAME.csv."""
-    for suffix, text in {
-        "md": "\n".join(map(formats.markdown, tables)),
-        "tex": latex(tables, folder.resolve().name),
-        "csv": storage.csv_text(records),
-    }.items():
-        storage.write_atomically(folder / f"{name}.{suffix}", text)
-    for table in tables:
-        show(formats.Terminal(table))
-    show(
-        f"The table is in {folder / f'{name}.md'}; jaxrobust report {folder} makes further tables and plots."
-    )
-
-
-class Standing(NamedTuple):
-    """One rule's line. A rule has no rank unless every attack and seed was run against it."""
-
-    rank: int | None
-    rule: str
-    worst: Spread
-    worst_attack: str
-    unattacked: Spread
-    recall: float
-    false_positive_rate: float
-    round_seconds: float
-
-
-def standings(panel: Panel) -> list[Standing]:
-    """Best first. Rules whose worst cases are equal share a rank."""
-
-    def merit(line: Standing) -> tuple[bool, float]:
-        return panel.score.rank(line.worst.mean)
-
-    def is_complete(line: Standing) -> bool:
-        return all(len(panel.cell(line.rule, attack).ended) == panel.seeds for attack in panel.attacks())
-
-    lines = sorted((_standing(panel, rule) for rule in panel.rules), key=merit, reverse=True)
-    merits = [merit(line) for line in lines if is_complete(line)]
-    ranked = [line._replace(rank=1 + merits.index(merit(line))) for line in lines if is_complete(line)]
-    return ranked + [line for line in lines if not is_complete(line)]
-
-
-def _standing(panel: Panel, rule: str) -> Standing:
-    cells = {attack: panel.cell(rule, attack) for attack in panel.attacks()}
-    worst, unattacked = panel.worst(rule, panel.test), panel.cell(rule, NONE)
+def _costs(line: Standing) -> dict[str, float]:
+    """Whom the rule rejects, over the attacks, and how long its round takes without one."""
 
     def over_attacks(metric: str) -> float:
-        means = [cell.spread(metric).mean for attack, cell in cells.items() if attack != NONE]
+        means = [cell.spread(metric).mean for attack, cell in line.cells.items() if attack != NONE]
         return Spread.of([mean for mean in means if not math.isnan(mean)]).mean
 
-    seconds = [run.metrics[-1]["train_seconds"] / run.config["rounds"] for run in unattacked.ended]
-    return Standing(
-        None,
-        rule,
-        worst.spread(panel.score.test),
-        next((attack for attack, cell in cells.items() if cell is worst), MISSING),
-        unattacked.spread(panel.score.test),
-        over_attacks(RECALL),
-        over_attacks(FPR),
-        statistics.median(seconds) if seconds else math.nan,
-    )
-
-
-def _row(panel: Panel, line: Standing) -> Row:
-    def number(value: float, form: str, *, higher_is_better: bool) -> Entry:
-        return Entry(MISSING if math.isnan(value) else format(value, form), value, higher_is_better)
-
-    figures = [
-        Entry.of(panel.test, line.worst, *panel.worst(line.rule, panel.test).bound_remarks),
-        Entry.of(panel.test, line.unattacked),
-        number(100 * line.recall, ".0f", higher_is_better=True),
-        number(100 * line.false_positive_rate, ".0f", higher_is_better=False),
-        number(1000 * line.round_seconds, ".3g", higher_is_better=False),
-    ]
-    worst, *others = figures if line.rank else map(Entry.unranked, figures)
-    return [Entry(str(line.rank or "-")), line.rule, worst, line.worst_attack, *others]
-
-
-def _table(layout: Arrangement, panel: Panel) -> Table:
-    lines, seeds = standings(panel), panel.seeds
-    attacks = joined(panel.attacks(), "; ")
-    spread = f"the mean ± standard deviation over {seeds} seeds" if seeds > 1 else "from one seed"
-    notes = [
-        setting_note(layout),
-        f"The scores are taken after the last round, and are {spread}.",
-        joined(["The worst case is the worst mean under these attacks: ", attacks, "."]),
-        "Recall and FPR are the percentages of attackers and of honest clients that a rule rejects, averaged over "
-        "the attacks. The time is that of a whole round without an attack.",
-    ]
-    if any(line.rank is None for line in lines):
-        notes.append("A rule without a rank lacks some runs, so its worst case may be worse.")
-    header = ["rank", "rule", "worst case", Phrase("under", "Worst attack"), "no attack", "recall", "FPR"]
-    header.append(Phrase("ms a round", "Time (ms)"))
-    subject = f"Leaderboard, {panel.test.title[0].lower()}{panel.test.title[1:]}"
-    rows = with_best_marked([_row(panel, line) for line in lines])
-    return table_of_runs(layout, panel.settings, subject, header, rows, notes, labels=2)
-
-
-def _record(panel: Panel, line: Standing) -> dict[str, Any]:
-    numbers = {RECALL: line.recall, FPR: line.false_positive_rate, "round_seconds": line.round_seconds}
+    seconds = [run.metrics[-1]["train_seconds"] / run.config["rounds"] for run in line.cells[NONE].runs]
     return {
-        **{"rank": line.rank, "rule": line.rule, **panel.settings},
-        **{"score": panel.score.test, "worst_attack": line.worst_attack},
-        **spread_columns({"worst_case": line.worst, "no_attack": line.unattacked}),
-        **{name: None if math.isnan(value) else value for name, value in numbers.items()},
-        "format_version": storage.FORMAT_VERSION,
-        "past_bound": panel.worst(line.rule, panel.test).is_past_bound,
+        RECALL: over_attacks(RECALL),
+        FPR: over_attacks(FPR),
+        "round_seconds": statistics.median(seconds) if seconds else math.nan,
     }
 
 
-def show_leaderboard(folder: Path, plan: Plan) -> list[dict[str, Any]]:
-    """Ranks the plan's runs, and writes leaderboard.md, .tex and .csv to the folder."""
-    if (layout := finished_layout(folder, plan)) is None:
-        return []
-    tables = [_table(layout, panel) for panel in layout.panels]
-    records = [_record(panel, line) for panel in layout.panels for line in standings(panel)]
-    publish(folder, "leaderboard", tables, records)
-    return records
+def publish_leaderboard(folder: Path, verdict: Verdict) -> Published:
+    """Writes leaderboard.md, .tex and .csv, and the details of a comparison. A rule without any run has no row."""
+    verdict.standings = lines = [
+        line for line in verdict.standings if any(one.runs for one in line.cells.values())
+    ]
+    costs = list(map(_costs, lines))
+    unattacked = [line.cells[NONE].spread(verdict.test.column) for line in lines]
+
+    def column(name: str, factor: float, form: str) -> list[Entry]:
+        return [
+            Entry(MISSING if math.isnan(one[name]) else format(factor * one[name], form)) for one in costs
+        ]
+
+    further = {
+        "no attack": [Entry.of(verdict.test, spread) for spread in unattacked],
+        "recall": column(RECALL, 100, ".0f"),
+        "FPR": column(FPR, 100, ".0f"),
+        Phrase("ms a round", "Time (ms)"): column("round_seconds", 1000, ".3g"),
+    }
+    note = (
+        "Recall and FPR are the percentages of attackers and of honest clients that a rule rejects, averaged over "
+        "the attacks. The time is that of a whole round without an attack."
+    )
+    records = [
+        {"rank": line.rank, "rule": line.name, "score": record["score"], "worst_attack": line.worst_attack}
+        | spread_columns({"worst_case": line.worst_cell.spread(verdict.measure.column), "no_attack": spread})
+        | {name: None if math.isnan(value) else value for name, value in cost.items()}
+        | {key: value for key, value in record.items() if key != "rule"}
+        for line, spread, cost, record in zip(
+            lines, unattacked, costs, standing_records(verdict), strict=True
+        )
+    ]
+    table = ranking_table(verdict, "Leaderboard", further, [note])
+    return publish_verdict(folder, "leaderboard", verdict, table, records)

@@ -10,15 +10,25 @@ class Preset(NamedTuple):
 
     Attributes:
         settings: The settings that all its runs share.
-        rules: Each rule with any settings that it alone needs, such as a lower learning rate for a vector of signs.
-        attacks: The attacks, including none.
+        rules: Each rule with any settings and ranges that it alone needs, such as a lower rate for a vector of signs.
+        attacks: The attacks, including none. The strongest goes last, as it rules out most trials.
         seeds: The number of seeds.
+        tune: The ranges for every rule. None holds a zero, which would compile to a program of its own.
+        trials: The number of trials for each rule.
+        keep: If it ranks by the backdoors' accuracy, the share of the undefended accuracy that a rule must keep.
     """
 
     settings: dict[str, Any]
     rules: dict[str, dict[str, Any]]
     attacks: tuple[str, ...]
     seeds: int
+    tune: dict[str, Any]
+    trials: int
+    keep: float | None = None
+
+
+def around(value: float, factor: float = 10) -> dict[str, list[float]]:
+    return {"log": [value / factor, value * factor]}
 
 
 # The rules that need no argument. smea is left out, as it tries every subset of the updates.
@@ -33,23 +43,23 @@ _AS_THEY_ARE = (
 
 
 def _rules(
-    radius: float, votes: int, k: int, groups: int, sign_rate: float, crfl: str
+    radius: float, votes: int, k: int, groups: int, sign_rate: dict[str, float], crfl: str
 ) -> dict[str, dict[str, Any]]:
     """All the rules, with the arguments that depend on the preset.
 
     `radius` should be about the norm of an honest update, `votes` should exceed the number of attackers, and `k`
     should be a tenth of the number of parameters. Each of GAS's `groups` should hold many parameters.
     """
-    scaled = (
-        f"centered_clipping:radius={radius}",
-        f"clipped_mean:radius={radius}",
-        f"huber:threshold={radius}",
-        f"sparse_fed:k={k}:radius={radius}",
-        f"rlr:threshold={votes}",
-        f"gas:groups={groups}",
-    )
-    return {rule: {} for rule in (*_AS_THEY_ARE, *scaled, crfl)} | {
-        "sign_majority": {"lr": sign_rate},
+    clips = {"tune": {"rule.radius": around(radius)}}
+    return {rule: {} for rule in _AS_THEY_ARE} | {
+        f"centered_clipping:radius={radius}": clips,
+        f"clipped_mean:radius={radius}": clips,
+        f"huber:threshold={radius}": {"tune": {"rule.threshold": around(radius)}},
+        f"sparse_fed:k={k}:radius={radius}": clips,
+        f"rlr:threshold={votes}": {},
+        f"gas:groups={groups}": {},
+        crfl: {},
+        "sign_majority": {**sign_rate, "tune": {key: around(rate) for key, rate in sign_rate.items()}},
     }
 
 
@@ -61,12 +71,31 @@ PRESETS = {
         _SHARED
         | {"dataset": "digits", "model": "logistic", "clients": 15, "byzantine": 3}
         | {"rounds": 150, "eval_every": 150, "lr": 0.3},
-        _rules(radius=0.5, votes=4, k=65, groups=10, sign_rate=0.01, crfl="crfl"),
+        _rules(radius=0.5, votes=4, k=65, groups=10, sign_rate={"lr": 0.01}, crfl="crfl"),
         (
             *(NONE, "alie:z=1.5", "alie:z=4", "ipm:epsilon=1", "ipm:epsilon=4", "ipm:epsilon=100"),
             *("label_flip", "lookahead:steps=0"),  # Without its ascent, Lookahead compiles much sooner.
         ),
         seeds=3,
+        tune={"lr": around(0.3), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-4, 1e-1]}},
+        trials=6,
+    ),
+    "backdoors": Preset(
+        _SHARED
+        | {"dataset": "digits", "model": "logistic", "clients": 15, "byzantine": 3}
+        | {"rounds": 60, "eval_every": 60, "local_steps": 3, "lr": 0.3},
+        _rules(radius=0.3, votes=4, k=65, groups=10, sign_rate={"server_lr": 0.02}, crfl="crfl"),
+        (
+            NONE,
+            "pixel_backdoor",
+            "model_replacement",
+            "pgd_backdoor:radius=0.3",
+            "lookahead_backdoor:steps=0",
+        ),
+        seeds=3,
+        tune={"lr": around(0.3), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-4, 1e-1]}},
+        trials=6,
+        keep=0.95,
     ),
     "gpu": Preset(
         _SHARED
@@ -77,7 +106,7 @@ PRESETS = {
             votes=6,
             k=43_000,
             groups=1000,
-            sign_rate=3e-4,
+            sign_rate={"lr": 3e-4},
             crfl="crfl:radius=30:max_radius=40:noise_std=0.001",
         ),
         (
@@ -86,5 +115,7 @@ PRESETS = {
             *("tuned_alie", "tuned_ipm", "lookahead"),
         ),
         seeds=5,
+        tune={"lr": around(0.05), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-5, 1e-2]}},
+        trials=16,
     ),
 }

@@ -167,12 +167,12 @@ def look_up(kind: Kind, stage: StageText, **defaults: Any) -> Choice:
     return _with_base(choice, defaults) if wraps_a_rule(factory) and choice.arguments[BASE] else choice
 
 
-def arguments_of(kind: Kind, stage: StageText, wanted: str) -> list[str]:
-    """The names that a stage's text may set, if it were to set the one that is `wanted`."""
+def arguments_of(kind: Kind, stage: StageText, wanted: str) -> dict[str, Parameter]:
+    """The parameters that a stage's text may set, if it were to set the one that is `wanted`."""
     stage, (factory, fixed) = _find(kind, stage)
     is_typed = any(same_word(wanted, key) for key in (*stage.arguments, "trigger"))
     stage = stage if is_typed else StageText(stage.name, stage.arguments | {wanted: ""})
-    return list(_parameters(kind, stage, factory, fixed))
+    return _parameters(kind, stage, factory, fixed)
 
 
 def _find(kind: Kind, stage: StageText) -> tuple[StageText, Definition]:

@@ -224,15 +224,15 @@ def make_config(settings: Mapping[str, Any]) -> RunConfig:
         raise UserError(f"{setting} = {value!r} ({flag(setting)}): {reason[0].lower()}{reason[1:]}") from None
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file, with `out` and `grid` if it has them."""
+def read_config_file(path: Path, others: tuple[str, ...] = ("grid",)) -> dict[str, Any]:
+    """The settings in a TOML file, with `out` and any of the `others` that it has."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(f"cannot read the config file {path}: {error.strerror}") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from None
-    return with_known_keys(table, (*SETTINGS, "out", "grid"))
+    return with_known_keys(table, (*SETTINGS, "out", *others))
 
 
 def with_known_keys(table: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, Any]:

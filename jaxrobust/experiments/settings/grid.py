@@ -16,6 +16,7 @@ from jaxrobust.experiments.errors import UserError, same_word, suggest
 from jaxrobust.experiments.settings import catalogue, objects
 from jaxrobust.experiments.settings.config import DEFAULTS, SETTINGS, is_whole_number, with_known_keys
 from jaxrobust.experiments.settings.listing import KINDS
+from jaxrobust.experiments.settings.parameters import Parameter
 from jaxrobust.experiments.settings.syntax import (
     BASE,
     DEFINITION,
@@ -45,8 +46,8 @@ def expand_grid(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> list[G
 
     A dotted key goes to the cells whose stage has that argument, and the others appear once.
     """
-    base = _spelt({key: value for key, value in settings.items() if key != "grid"})
-    flags, tables = _spelt(flags), _values(settings.get("grid", {}))
+    base = all_spelt({key: value for key, value in settings.items() if key != "grid"})
+    flags, tables = all_spelt(flags), values_of(settings.get("grid", {}))
     if not tables or not all(isinstance(table, Mapping) for table in tables):
         raise UserError("grid must be a table: write [grid], and under it lines such as seed = [0, 1, 2]")
     grids = [_axes(table, flags) for table in tables]
@@ -58,16 +59,17 @@ def expand_grid(settings: Mapping[str, Any], flags: Mapping[str, Any]) -> list[G
         points = [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
         merged = [base | point | flags for point in points]
         # An axis need not fit a stage that a flag has put in the place of the file's.
-        _check_arguments([key for key in axes if key.partition(".")[0] not in flags], merged)
+        check_arguments([key for key in axes if key.partition(".")[0] not in flags], merged)
         for point, given in zip(points, merged, strict=True):
-            cell = _cell(point, given)
+            cell = make_cell(point, given)
             cells[repr(cell)] = cell
         everywhere += merged
-    _check_arguments([*base, *flags], everywhere)
+    check_arguments([*base, *flags], everywhere)
     return list(cells.values())
 
 
-def _cell(point: Mapping[str, Any], given: Mapping[str, Any]) -> GridCell:
+def make_cell(point: Mapping[str, Any], given: Mapping[str, Any]) -> GridCell:
+    """The cell with all the `given` settings, which is labelled by those of its `point`."""
     settings = {key: value for key, value in given.items() if "." not in key and value is not None}
     used = set()
     for key in (key for key in given if "." in key):
@@ -80,7 +82,7 @@ def _cell(point: Mapping[str, Any], given: Mapping[str, Any]) -> GridCell:
     return GridCell(label, settings)
 
 
-def _spelt(settings: Mapping[str, Any]) -> dict[str, Any]:
+def all_spelt(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: objects.spelt(key, value) for key, value in settings.items()}
 
 
@@ -112,16 +114,16 @@ def _flattened(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _axes(table: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, list[Any]]:
     axes = {
-        key: [value for entry in _values(entries) for value in _spelt_out(key, objects.spelt(key, entry))]
+        key: [value for entry in values_of(entries) for value in spelt_out(key, objects.spelt(key, entry))]
         for key, entries in known_keys(table).items()
     }
     for key, values in axes.items():
         if not values:
             raise UserError(f"the grid's list for {key} is empty; give it a value or remove it")
-    return {key: values for key, values in axes.items() if key not in flags and not _is_typed(key, flags)}
+    return {key: values for key, values in axes.items() if key not in flags and not is_typed(key, flags)}
 
 
-def _is_typed(key: str, flags: Mapping[str, Any]) -> bool:
+def is_typed(key: str, flags: Mapping[str, Any]) -> bool:
     """Whether a flag spells the argument that this dotted key is for."""
     setting, argument = key.partition(".")[0], key.rpartition(".")[2]
     if setting not in flags:
@@ -131,7 +133,7 @@ def _is_typed(key: str, flags: Mapping[str, Any]) -> bool:
     return any(same_word(argument, name) for name in typed)
 
 
-def _values(entries: Any) -> list[Any]:
+def values_of(entries: Any) -> list[Any]:
     """The items of a list, a range, an array and their like, and any other value on its own."""
     is_many = (
         isinstance(entries, Iterable) and not isinstance(entries, str | Mapping) and not callable(entries)
@@ -141,7 +143,7 @@ def _values(entries: Any) -> list[Any]:
     return list(itertools.islice(entries, MAX_CELLS + 1))
 
 
-def _spelt_out(key: str, entry: Any) -> list[Any]:
+def spelt_out(key: str, entry: Any) -> list[Any]:
     """For a setting that is a whole number, expand "0-4" to 0, 1, 2, 3, 4."""
     match = re.fullmatch(r"\s*(\d{1,10})\s*[-\u2013]\s*(\d{1,10})\s*", str(entry))
     if match is None or "." in key or not is_whole_number(key):
@@ -191,6 +193,60 @@ def _holders(key: str, text: str) -> list[int]:
     ]
 
 
+def targets(key: str, settings: Mapping[str, Any]) -> set[tuple[str, int, str]]:
+    """What a key sets, however it is spelt: the setting and, for a dotted key, each stage's place and its argument.
+
+    >>> sorted(targets("rule.f", {"rule": "nnm,clip:radius=1,krum"})), targets("rule.radius", {"rule": "median"})
+    ([('rule', 1, 'f'), ('rule', 3, 'f')], set())
+    """
+    if "." not in key:
+        return {(key, 0, "")}
+    return {(key.partition(".")[0], place, name) for place, name, _ in _parameters(key, settings)}
+
+
+def parameter_of(key: str, settings: Mapping[str, Any]) -> Parameter | None:
+    """The parameter that a dotted key sets, if exactly one stage has it."""
+    found = _parameters(key, settings)
+    return found[0][2] if len(found) == 1 else None
+
+
+def takes_whole_numbers(key: str, settings: Mapping[str, Any]) -> bool:
+    if "." not in key:
+        return is_whole_number(key)
+    parameter = parameter_of(key, settings)
+    return parameter is not None and int in parameter.kinds and float not in parameter.kinds
+
+
+def _parameters(key: str, settings: Mapping[str, Any]) -> list[tuple[int, str, Parameter]]:
+    setting, argument, text = key.partition(".")[0], key.rpartition(".")[2], _text_of(key, settings)
+    stages = _stages(setting, text)
+    return [
+        (place, name, parameter)
+        for place in _holders(key, text)
+        for name, parameter in catalogue.arguments_of(KINDS[setting], stages[place - 1], argument).items()
+        if same_word(name, argument)
+    ]
+
+
+def without_arguments(setting: str, text: str, keys: Iterable[str]) -> str:
+    """A setting's text without the arguments that these keys set.
+
+    >>> without_arguments("rule", "sparse_fed:k=5:radius=1", ["lr", "rule.radius"])
+    'sparse_fed:k=5'
+    """
+    own = [key for key in keys if key.startswith(f"{setting}.")]
+    dropped = [(place, name) for key in own for _, place, name in targets(key, {setting: text})]
+    places = itertools.count(1)
+
+    def shortened(stage: StageText) -> StageText:
+        here = next(places)
+        names = [name for place, name in dropped if place == here]
+        kept = {key: one for key, one in stage.arguments.items() if not any(same_word(key, n) for n in names)}
+        return StageText(stage.name, kept)
+
+    return map_stages(text, shortened) if dropped else text
+
+
 def _with_argument(key: str, text: str, value: Any) -> str | None:
     """The setting's text with the argument set to this value, or None if none of its stages has that argument."""
     setting, argument, holders = key.partition(".")[0], key.rpartition(".")[2], _holders(key, text)
@@ -219,7 +275,7 @@ def _with_argument(key: str, text: str, value: Any) -> str | None:
     return map_stages(text, changed)
 
 
-def _check_arguments(keys: Iterable[str], cells: Sequence[Mapping[str, Any]]) -> None:
+def check_arguments(keys: Iterable[str], cells: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a dotted key that would change none of these cells."""
     for key in (key for key in keys if "." in key):
         setting, argument = key.partition(".")[0], key.rpartition(".")[2]

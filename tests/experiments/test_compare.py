@@ -1,0 +1,196 @@
+"""A comparison from its file to its tables."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxrobust import aggregators, experiments
+from jaxrobust.experiments.judging.publishing import publish_comparison
+from tests.experiments.command_line import cli_fixture, contents  # noqa: F401
+from tests.experiments.verdicts import verdict_of
+
+SETTING = {
+    "model": "logistic",
+    "clients": 7,
+    "byzantine": 2,
+    "rounds": 20,
+    "eval_every": 20,
+    "progress": False,
+}
+FILE = """
+model = "logistic"
+clients = 7
+byzantine = 2
+rounds = 20
+eval_every = 20
+attacks = ["none", "ipm:epsilon=100"]
+trials = 3
+seeds = 3
+tuning_seeds = 1
+
+[tune]
+lr = { log = [0.001, 0.3] }
+
+[[defence]]
+rule = "mean"
+
+[[defence]]
+rule = "contender.middle"
+name = "=Ours & co"
+"""
+CONTENDER = "import jaxrobust as jr\n\ndef middle(updates):\n    return jr.aggregators.median(updates)\n"
+LUCK = np.array([0.0, 0.05, -0.05, 0.02, -0.02])
+
+
+def around(mean, noise=(0, 0, 0, 0, 0)):
+    return list(map(float, mean + LUCK + 0.005 * np.array(noise)))
+
+
+def published(folder, scores, **table):
+    records, details = publish_comparison(folder, verdict_of(folder, scores, **table))
+    rows = [
+        line for line in (folder / "comparison.tex").read_text().splitlines() if re.match(r"[\d-] &", line)
+    ]
+    return pd.DataFrame(records), pd.DataFrame(details["differences"]), [r"\textbf" in row for row in rows]
+
+
+def test_a_small_lead_on_every_seed_is_told_apart_although_the_intervals_overlap(tmp_path):
+    scores = {"krum": {"ipm": around(0.78, (1, 0, -1, 0, 0))}, "median": {"ipm": around(0.8)}}
+    table, differences, bold = published(tmp_path, scores)
+    assert (table["rule"].tolist(), bold) == (["median", "krum"], [True, False])
+    assert table["low"][0] < table["worst_case"][1] < table["high"][1]
+    (pair,) = differences.itertuples()
+    assert 0 < pair.low < pair.difference == pytest.approx(0.02)
+    assert table["difference_high"][1] == pytest.approx(-pair.low)
+
+
+def test_a_lead_within_the_noise_is_not_bold(tmp_path):
+    scores = {"krum": {"ipm": around(0.79, (9, -9, 5, -5, 0))}, "median": {"ipm": around(0.8)}}
+    table, differences, bold = published(tmp_path, scores)
+    assert not any([*bold, *table["leads"], *table["told_apart"], *differences["told_apart"]])
+    assert "No rule" in (tmp_path / "comparison.md").read_text()
+
+
+def test_a_defence_that_lacks_an_attack_has_no_worst_case(tmp_path):
+    scores = {
+        "krum": {"none": around(0.9), "ipm": [None] * 5},
+        "median": {"none": around(0.8), "ipm": around(0.7)},
+    }
+    table, _, bold = published(tmp_path, scores)
+    assert table["rule"].tolist() == ["median", "krum"]
+    assert table.loc[1, ["rank", "worst_case", "low", "high"]].isna().all()
+    assert bold == [False, False]
+
+
+def test_no_defence_stops_a_backdoor_by_learning_nothing(tmp_path):
+    def runs(accuracy, backdoor):
+        return {
+            "none": around(accuracy),
+            "pixel_backdoor": list(zip(around(accuracy), around(backdoor), strict=True)),
+        }
+
+    scores = {"mean": runs(0.9, 0.9), "krum": runs(0.5, 0.06), "median": runs(0.88, 0.3)}
+    table, _, bold = published(tmp_path, scores, undefended=around(0.9), keep=0.95)
+    assert (table["rule"].tolist(), bold) == (["median", "mean", "krum"], [True, False, False])
+    assert table["worst_case"].tolist() == pytest.approx([0.3, 0.9, 0.06])
+    assert table["required_score"][0] == pytest.approx(0.855)
+    assert table["remark"][2] == "loses too much accuracy"
+
+
+def test_copies_of_a_rule_are_tuned_alike_and_not_told_apart(tmp_path):
+    def middle(updates):
+        return aggregators.median(updates)
+
+    defences = [{"rule": "median", "name": "first"}, {"rule": "median", "name": "second"}, middle]
+    table = experiments.compare(
+        defence=defences,
+        attacks="ipm:epsilon=100",
+        tune={"lr": [0.001, 0.01, 0.1]},
+        seeds=3,
+        tuning_seeds=1,
+        out=tmp_path,
+        **SETTING,
+    )
+    assert table["name"].tolist()[:2] == ["first", "second"]
+    assert (table["lr"].tolist(), table["edge"].tolist()) == ([0.1] * 3, ["lr"] * 3)
+    assert not table["leads"].any() and not table.differences["told_apart"].any()
+    assert r"\textbf" not in (tmp_path / "comparison.tex").read_text()
+    pd.testing.assert_frame_equal(pd.DataFrame(table), pd.read_csv(tmp_path / "comparison.csv"))
+    pd.testing.assert_frame_equal(table.trials, pd.read_csv(tmp_path / "trials.csv"))
+
+    final, trials = (experiments.load_sweep(tmp_path / part).results for part in ("", "tuning"))
+    assert set(final["seed"]) == {0, 1, 2} and not set(final["seed"]) & set(trials["seed"])
+    assert trials["lr"][trials["val_accuracy"].idxmax()] == 0.1
+    assert table["worst_case"][0] == pytest.approx(final["test_accuracy"].mean())
+
+
+@pytest.mark.slow
+def test_the_command_hides_the_trials_and_resumes_and_extends(cli):
+    Path("contender.py").write_text(CONTENDER)
+    Path("rules.toml").write_text(FILE)
+
+    def runs():
+        return {path: text for path, text in contents("out").items() if "runs" in path.parts}
+
+    assert "The choices then get 12 final runs" in cli("compare rules.toml --out out --dry-run").out
+    assert not Path("out").exists()
+    assert "without --shard" in cli("compare rules.toml --out out --shard 0/2").out
+    printed = cli("compare rules.toml --out out").out
+    assert set(re.findall(r"seed=(\d+)", printed)) == {"0", "1", "2"}
+    table, before = pd.read_csv("out/comparison.csv"), runs()
+    assert table["name"].tolist() == ["'=Ours & co", "mean"]
+    assert table["leads"].tolist() == [True, False]
+    assert "12 finished, 0 to do" in cli("compare rules.toml --out out --dry-run").out
+
+    shutil.rmtree(next(iter(Path("out/tuning/runs").iterdir())))
+    cli("compare rules.toml --out out --width 2")
+    pd.testing.assert_frame_equal(pd.read_csv("out/comparison.csv"), table)
+    assert "tuning" not in cli("report out").out
+    assert set(pd.read_csv("out/report/summary.csv")["seeds"]) == {3}
+
+    before = runs()
+    Path("rules.toml").write_text(FILE + '[[defence]]\nrule = "bulyan"\n')
+    assert "Not run: bulyan needs" in cli("compare rules.toml --out out --trials 4 --seeds 4").out
+    assert runs().items() > before.items()
+    assert pd.read_csv("out/comparison.csv")["remark"].fillna("").tolist() == ["", "", "lacks runs"]
+
+    Path("contender.py").write_text(CONTENDER + "# edited\n")
+    Path("rules.toml").write_text(FILE)
+    for flag, is_stale in (("", True), ("--retrain-stale", False)):
+        sys.modules.pop("contender")
+        assert ("Stale" in cli(f"compare rules.toml --out out {flag}").out) == is_stale
+        assert pd.read_csv("out/comparison.csv")["stale"].tolist() == [is_stale, False]
+
+
+@pytest.mark.slow
+def test_a_backdoor_is_tuned_against_on_the_validation_examples(tmp_path):
+    table = experiments.compare(
+        defence=[{"rule": "clipped_mean", "tune": {"rule.radius": [1e-6, 10]}}],
+        attacks=["pixel_backdoor"],
+        **{"seeds": 2, "tuning_seeds": 1, "keep": 0.5, "lr": 0.5, "out": tmp_path} | SETTING,
+    )
+    (line,) = table.to_dict("records")
+    assert (line["rank"], line["rule.radius"], line["score"]) == (1, 10, "backdoor_accuracy")
+    trials = experiments.load_sweep(tmp_path / "tuning").results.dropna(subset="val_backdoor_accuracy")
+    assert set(table.trials["worst_backdoor"]) == set(trials["val_backdoor_accuracy"])
+    assert set(trials["val_backdoor_accuracy"]) != set(trials["backdoor_accuracy"])
+
+
+@pytest.mark.slow
+def test_a_broken_rule_stops_no_other():
+    def broken(updates):
+        raise KeyError("slip")
+
+    with (
+        pytest.warns(UserWarning, match="slip"),
+        pytest.raises(experiments.SweepFailed, match="slip") as failure,
+    ):
+        experiments.compare(
+            defence=[broken, "median"], attacks="none", tune={"lr": [0.1, 1]}, seeds=2, **SETTING
+        )
+    assert failure.value.results["rank"].isna().tolist() == [False, True]
