@@ -18,6 +18,7 @@ from jaxrobust.engine import Rows, Sparsifier
 from jaxrobust.federated.clients import count_clients, repeated, rows_at
 from jaxrobust.federated.coalition import Coalition, WithOptimizers
 from jaxrobust.federated.exchange import Exchange, broadcast, keywords_for, reported
+from jaxrobust.federated.intermittent import UnlessResting, toss
 from jaxrobust.federated.local import KeptState, with_momentum
 from jaxrobust.federated.model_state import as_reports
 from jaxrobust.federated.optimizers import step_size
@@ -89,6 +90,17 @@ def first_memory(setup: Setup, attack: Attacker, layout: Layout, batches: PyTree
     return Memory(own, layout.zeros() if trains(attack) else None).stored()
 
 
+def first_poisoned(setup: Setup, attack: Attacker, of_clients: dict[str, PyTree]) -> dict[str, PyTree] | None:
+    """A copy of those of the clients' states that the attack changes, if attackers toss coins."""
+    if setup.attack_probability is None:
+        return None
+    is_changed = {
+        "momentum": attack.uses_momentum and of_clients["momentum"] is not None,
+        "local": trains(attack) and _kept_in(of_clients["local"]) is not None,
+    }
+    return {name: jax.tree.map(jnp.copy, of_clients[name]) for name in is_changed if is_changed[name]} or None
+
+
 class _Outcome(NamedTuple):
     """What the attackers send from their `f` places, and the parts of the run's state that they may change."""
 
@@ -105,20 +117,25 @@ def _is_kept(state: Any) -> bool:
     return isinstance(state, KeptState)
 
 
-def _coalition(setup: Setup, attack: Attacker, exchange: Exchange, placement: Placement) -> Coalition:
+def _kept_in(local: PyTree) -> KeptState | None:
+    return next(filter(_is_kept, jax.tree.leaves(local, is_leaf=_is_kept)), None)
+
+
+def _coalition(
+    setup: Setup, attack: Attacker, exchange: Exchange, placement: Placement, acts: Array | None
+) -> Coalition:
     state, weights = exchange.state, exchange.context.get("weights")
     weights = None if weights is None else jnp.asarray(weights, float)  # a sum of counts could wrap round
     rate = step_size(setup.optimizer, state.optimizer, state.params)
     knowledge = {
-        "boost": safe_divide(1, placement.share(weights) * rate),
+        "boost": safe_divide(1, placement.share(weights, acts) * rate),
         "last_update": Memory.of(attack, state.attack).last_update,
     }
     # An attack always computes f rows. Under privacy, the spare ones must not come from honest clients' data.
     holders = placement.holders if setup.is_private else placement.places
     own = exchange.of_clients(holders)
     own |= {"key": exchange.keys.clients[placement.places], "index": jnp.arange(attack.f)}
-    kept = next(filter(_is_kept, jax.tree.leaves(exchange.before.local, is_leaf=_is_kept)), None)
-    kept = select_clients(kept, exchange.ids_at(holders), attack.f)
+    kept = select_clients(_kept_in(exchange.before.local), exchange.ids_at(holders), attack.f)
     return Coalition(setup, broadcast(state), knowledge, placement.count, own, kept, state.optimizer)
 
 
@@ -168,10 +185,14 @@ def _attacking(
     exchange: Exchange,
     placement: Placement,
     honest: _Outcome,
+    acts: Array | None,
 ) -> _Outcome:
+    """The outcome of a round with an attack. `acts` are the attackers' coins, if they toss any."""
+    if acts is not None:
+        sparsifier = UnlessResting(sparsifier and sparsifier.without_state(), acts, honest.rows)
     keywords, forge = _keywords(setup, attack, sparsifier, exchange, placement), _compiled_forge
     if trains(attack):  # The clients hold the loss function, which jit cannot take as an argument.
-        forge, keywords["clients"] = _forge, _coalition(setup, attack, exchange, placement)
+        forge, keywords["clients"] = _forge, _coalition(setup, attack, exchange, placement, acts)
     if setup.knowledge == "own":
         known, mask = honest.rows, placement.is_attacker
     else:
@@ -194,7 +215,11 @@ def _attacking(
     model_states = (
         honest.model_states if model_state is None else as_reports(model_state, honest.model_states)
     )
-    sent = placement.forged_or_honest(is_forged, (rows, model_states), (honest.rows, honest.model_states))
+    either = (rows, model_states), (honest.rows, honest.model_states)
+    if acts is None:
+        sent = placement.forged_or_honest(is_forged, *either)
+    else:
+        sent = where_rows(is_forged := is_forged & acts, *either)
     return _Outcome(sent[0], sent[1], is_forged, state, momentum, local, info)
 
 
@@ -226,11 +251,14 @@ def attack_phase(setup: Setup, sparsifier: Sparsifier | None, exchange: Exchange
     attack = attack_of(setup, state.params, exchange.batches)
     if attack is None or attack.f == 0:
         return exchange._replace(metrics=exchange.metrics | {"attackers": nobody})
-    placement = placement_of(attack, exchange)
-    honest = _behaving(attack, exchange, placement)
+    placement, probability = placement_of(attack, exchange), setup.attack_probability
+    acts = None if probability is None else toss(probability, exchange.keys.attack, attack.f)
+    poisoned = state.poisoned or {}
+    theirs = exchange._replace(state=state._replace(**poisoned), before=exchange.before._replace(**poisoned))
+    honest = _behaving(attack, theirs, placement)
 
     def attacking() -> _Outcome:
-        return _attacking(setup, attack, sparsifier, exchange, placement, honest)
+        return _attacking(setup, attack, sparsifier, theirs, placement, honest, acts)
 
     if setup.active is None:
         outcome = attacking()
@@ -242,8 +270,10 @@ def attack_phase(setup: Setup, sparsifier: Sparsifier | None, exchange: Exchange
         )
     memory = Memory.of(attack, state.attack)._replace(own=outcome.attack_state)
     forged = {"attackers": nobody.at[placement.places].set(outcome.is_forged)}
+    changed = {"momentum": outcome.momentum, "local": outcome.local}
+    changed["poisoned"] = {name: changed.pop(name) for name in poisoned} or None
     return exchange._replace(
-        state=state._replace(attack=memory.stored(), momentum=outcome.momentum, local=outcome.local),
+        state=state._replace(attack=memory.stored(), **changed),
         updates=placement.insert(exchange.updates, outcome.rows),
         model_states=placement.insert(exchange.model_states, outcome.model_states),
         metrics=reported(exchange.metrics, "attack", outcome.info) | forged,

@@ -13,7 +13,7 @@ from jaxrobust.engine import Layout, PyTree, Real, Sparsifier
 from jaxrobust.federated.clients import rows_at
 from jaxrobust.federated.local import with_momentum
 
-_THE_ROUNDS_OWN = ("loss", "byzantine_weight", "client_ids", "attackers", "present")
+_THE_ROUNDS_OWN = ("loss", "byzantine_weight", "forged_weight", "client_ids", "attackers", "present")
 _THE_RULES_OWN = ("weights", "rejected", "skipped")
 
 
@@ -33,6 +33,8 @@ class RoundState(NamedTuple):
             round. It is None for any other rule, and without an attack.
         local: The state of the clients' `Local`, such as their optimisers', with one row for each client of the
             population.
+        poisoned: Under an `attack_probability`, the `momentum` and `local` with which attackers train on poisoned
+            data, if they do. Their honest updates then hold nothing of the attack.
     """
 
     params: PyTree
@@ -45,6 +47,7 @@ class RoundState(NamedTuple):
     round: Array
     seating: Array | None = None
     local: PyTree = ()
+    poisoned: dict[str, PyTree] | None = None
 
 
 def broadcast(state: RoundState) -> dict[str, PyTree]:

@@ -13,7 +13,7 @@ from jaxrobust.aggregators import Clip, Median
 from jaxrobust.core.components.adapters import as_rule
 from jaxrobust.core.components.component import plain_callable
 from jaxrobust.core.components.composition import chain
-from jaxrobust.engine import Attacker, PyTree, Real, nested, static
+from jaxrobust.engine import Attacker, PyTree, Real, check_real, is_traced, nested, static
 from jaxrobust.federated.algorithm import Model, TrainingComponent, run
 from jaxrobust.federated.attackers import attack_of
 from jaxrobust.federated.central import CentralRound
@@ -47,6 +47,7 @@ def make_round(
     privacy: mechanisms.Central | mechanisms.Local | None = None,
     shuffle: bool = True,
     local: Local | None = None,
+    attack_probability: Real = 1.0,
 ) -> Round:
     r"""Builds one round of federated training, for any loss and any pytree of parameters.
 
@@ -86,6 +87,9 @@ def make_round(
             nor an id gives an attacker away. Turn it off only for an oracle that is meant to know them.
         local: The clients' work as a `Local`, in place of `client_optimizer`, such as
             `LocalSteps(optax.adamw(1e-3), keep_state=True)`. Local noise, `momentum` and `sparsifier` wrap it.
+        attack_probability: The probability that an attacker attacks in a round, by a coin of its own. Otherwise it
+            sends its honest update. An attack's formula still assumes `f` attackers, but one that simulates the
+            rule knows who acts.
 
     Returns:
         A `Round`, whose `init` and `step` are pure functions.
@@ -108,6 +112,7 @@ def make_round(
         raise TypeError(
             f"privacy must be privacy.Central(radius, noise) or privacy.Local(radius, noise), got {privacy!r}"
         )
+    check_real("make_round", "attack_probability", attack_probability, least=0, most=1)
     central, noise = (privacy, None) if isinstance(privacy, mechanisms.Central) else (None, privacy)
     clients = Clients.of(
         loss_fn, local, optimizer=client_optimizer, noise=noise, momentum=momentum, sparsifier=sparsifier,
@@ -124,6 +129,9 @@ def make_round(
         attack_fn=None if is_component else plain_callable(attack, "an attack"),
         knowledge=knowledge,
         active=active,
+        attack_probability=attack_probability
+        if is_traced(attack_probability) or attack_probability < 1
+        else None,
         central=central,
         shuffle=shuffle,
     )

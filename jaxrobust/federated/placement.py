@@ -49,8 +49,11 @@ class Last:
         """What is sent from the attackers' places."""
         return forged
 
-    def share(self, weights: Array | None) -> Any:
-        """The attackers' share of the weighted mean."""
+    def share(self, weights: Array | None, acts: Array | None) -> Any:
+        """The share of the weighted mean that the attackers have or, if they toss coins, those of them who act."""
+        if acts is not None:
+            weights = jnp.ones(self.clients) if weights is None else weights
+            return jnp.sum(weights[self.places], where=acts) / jnp.sum(weights)
         return (
             self.count / self.clients if weights is None else jnp.sum(weights[self.places]) / jnp.sum(weights)
         )
@@ -59,9 +62,13 @@ class Last:
         """The keywords under which an attack simulates the server on `honest(stack)`, followed by its own rows."""
         return keywords | {"seating": seating}
 
-    def metrics(self, losses: Array, shares: Array) -> Info:
-        """The honest clients' loss, and the attackers' share of the aggregate."""
-        return {"loss": jnp.mean(self.honest(losses)), "byzantine_weight": jnp.sum(shares[self.places])}
+    def metrics(self, losses: Array, shares: Array, forged: Array | None) -> Info:
+        """The honest clients' loss, and the attackers' share of the aggregate.
+
+        `forged` marks those who acted, if attackers toss coins. The others' losses count, as without an attack.
+        """
+        loss = jnp.mean(self.honest(losses)) if forged is None else jnp.mean(losses, where=~forged)
+        return {"loss": loss, "byzantine_weight": jnp.sum(shares[self.places])}
 
 
 class Masked:
@@ -89,10 +96,11 @@ class Masked:
     def forged_or_honest(self, is_forged: Array, forged: PyTree, honest: PyTree) -> PyTree:
         return where_rows(is_forged, forged, honest)
 
-    def share(self, weights: Array | None) -> Any:
+    def share(self, weights: Array | None, acts: Array | None) -> Any:
         weights = jnp.ones(self.workers) if weights is None else weights
-        theirs = jnp.sum(jnp.where(self.is_attacker, weights[self.places], 0))
-        return safe_divide(theirs, theirs + jnp.sum(jnp.where(self.is_honest, weights, 0)))
+        theirs = jnp.where(self.is_attacker, weights[self.places], 0)
+        total = jnp.sum(theirs) + jnp.sum(jnp.where(self.is_honest, weights, 0))
+        return safe_divide(jnp.sum(theirs, where=acts), total)
 
     def as_simulated(self, keywords: dict[str, Any], ids: Array, seating: Seating | None) -> dict[str, Any]:
         by_row = {"client_ids": ids, "weights": keywords.get("weights")}
@@ -105,7 +113,7 @@ class Masked:
             seating = seating._replace(sources=jnp.arange(len(ids)).at[self.places].set(theirs))
         return keywords | by_row | {"seating": seating}
 
-    def metrics(self, losses: Array, shares: Array) -> Info:
+    def metrics(self, losses: Array, shares: Array, forged: Array | None) -> Info:
         return {
             # Attackers have trained honestly too, so a round of them alone still has a loss.
             "loss": jnp.mean(losses, where=self.is_honest | ~self.is_honest.any()),

@@ -45,7 +45,14 @@ from jaxrobust.engine import (
 )
 from jaxrobust.federated import server
 from jaxrobust.federated.algorithm import NestedState, TrainingComponent
-from jaxrobust.federated.attackers import Memory, attack_of, attack_phase, first_memory, reads_honest_rows
+from jaxrobust.federated.attackers import (
+    Memory,
+    attack_of,
+    attack_phase,
+    first_memory,
+    first_poisoned,
+    reads_honest_rows,
+)
 from jaxrobust.federated.client import Trained
 from jaxrobust.federated.clients import as_arrays, count_clients, rows_at
 from jaxrobust.federated.exchange import (
@@ -107,6 +114,7 @@ class Round(TrainingComponent):
         has_aliases = setup.hides_attackers_from(setup.rule) and needs_aliases(
             setup.rule, rule_state, is_sampled=population > n
         )
+        of_clients = setup.clients.initial_states(params, population)
         return RoundState(
             params=params,
             model_state=model_state,
@@ -115,7 +123,8 @@ class Round(TrainingComponent):
             rule=rule_state,
             round=jnp.zeros((), jnp.int32),
             seating=jnp.arange(population, dtype=jnp.int32) if has_aliases else None,
-            **setup.clients.initial_states(params, population),
+            poisoned=attack and first_poisoned(setup, attack, of_clients),
+            **of_clients,
         )
 
     def step(
@@ -222,7 +231,7 @@ class Round(TrainingComponent):
         setup, state = self.setup, exchange.state
         attack = attack_of(setup, state.params, exchange.batches)
         reads_own_rows = attack is not None and setup.knowledge == "own" and reads_honest_rows(attack)
-        all_work = reads_own_rows or setup.active is not None or has_statistics(state.model_state)
+        all_work = reads_own_rows or setup.attackers_rest or has_statistics(state.model_state)
         count = exchange.size if all_work else placement_of(attack, exchange).workers
         workers = slice(0, count)
         before = select_clients(state.local, ids := exchange.ids_at(workers), count)
@@ -281,7 +290,9 @@ class Round(TrainingComponent):
         if "skipped" in metrics:
             after = where_tree(metrics["skipped"], {name: getattr(state, name) for name in after}, after)
         shares = metrics.get("weights", jnp.full(exchange.size, jnp.nan))
-        metrics |= placement_of(attack, exchange).metrics(exchange.losses, shares)
+        forged = None if setup.attack_probability is None else metrics["attackers"]
+        metrics |= placement_of(attack, exchange).metrics(exchange.losses, shares, forged)
+        metrics |= {} if forged is None else {"forged_weight": jnp.sum(shares, where=forged)}
         return state._replace(**after, round=state.round + 1), metrics
 
     def forgery_sparsifier(self, exchange: Exchange) -> Sparsifier | None:
@@ -299,7 +310,8 @@ class Round(TrainingComponent):
     def per_client(self, state: Any) -> PyTree:
         # The state with a boolean in place of each leaf, which says whether that has a row for each client.
         rows = (self.population(state),)
-        by_client = {name: getattr(state, name) for name in ("local", "momentum", "sparsifier", "rule")}
+        names = ("local", "momentum", "poisoned", "sparsifier", "rule")
+        by_client = {name: getattr(state, name) for name in names}
         marks = jax.tree.map(lambda leaf: leaf.shape[:1] == rows, by_client)
         return jax.tree.map(lambda _: False, state)._replace(**marks)
 

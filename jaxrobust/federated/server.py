@@ -15,7 +15,7 @@ from jaxrobust.core.components.adapters import as_component, trusted_index
 from jaxrobust.core.components.component import contains, having
 from jaxrobust.core.components.running import NOT_ONE_UPDATE
 from jaxrobust.core.components.seating import Seating, seating_key
-from jaxrobust.engine import Attacker, PyTree, Stage, nested, static
+from jaxrobust.engine import Attacker, PyTree, Real, Stage, nested, static
 from jaxrobust.federated.algorithm import TrainingComponent
 from jaxrobust.federated.clients import Clients
 from jaxrobust.federated.exchange import Exchange, RoundState, broadcast, keywords_for, reported
@@ -49,12 +49,18 @@ class Setup(TrainingComponent, name="make_round"):
     )  # An attack that is a plain function has no `f` until it is traced.
     knowledge: Knowledge = static()
     active: Callable[[Array], Any] | None = static()
+    attack_probability: Real | None = nested()  # None if no coin is tossed.
     central: Central | None = nested()
     shuffle: bool = static()
 
     @property
     def is_private(self) -> bool:
         return self.central is not None or contains(self.clients, WithNoise)
+
+    @property
+    def attackers_rest(self) -> bool:
+        """Whether attackers are honest in some rounds, and so need an honest update."""
+        return self.active is not None or self.attack_probability is not None
 
     def hides_attackers_from(self, rule: Stage) -> bool:
         """Whether the rule must get its rows in a random order."""
