@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from jaxrobust import aggregators, engine, experiments
 from jaxrobust.experiments.data.datasets import DATASETS
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.judging.leaderboard import publish_leaderboard
@@ -176,6 +177,24 @@ def test_a_user_names_stages_and_chains_in_a_file(tmp_path):
     assert [row[0] for row in grid(latex_of(tmp_path))[1:]] == ["Baseline", ours, f"NNM + {ours}"]
     *_, in_full, _ = all_tables(tmp_path)
     assert "<td>iMed &lt;ours&gt;</td><td>my.medoid</td>" in html_table(in_full)
+
+
+class Titled(engine.Aggregator):
+    title = "soft & mean"
+
+    def aggregate(self, rows, context):
+        return aggregators.Mean().aggregate(rows, context)
+
+
+def test_a_stages_own_title_reaches_the_report(tmp_path):
+    def plain(updates):
+        return aggregators.mean(updates)
+
+    plain.title = "iMean"
+    rules = [Titled, plain, f"nnm,{__name__}.Titled"]
+    experiments.sweep({"rule": rules}, model="logistic", clients=3, rounds=1, out=tmp_path, progress=False)
+    names = {row[0].partition(" (")[0] for row in grid(latex_of(tmp_path))[1:]}
+    assert names == {r"Soft \& mean", r"NNM + soft \& mean", "iMean"}
 
 
 @pytest.mark.parametrize("text", ["krum = 1", 'krum = " "', "krum = Ours"])

@@ -54,6 +54,9 @@ class Dataset:
         darkest: The normalised value of a black pixel, with which augmentation pads.
         unknown_tokens: How many different tokens of a text lie outside the vocabulary, and so share one id.
         fingerprints: Digests of the stored inputs, of the training part and of all, in any order of rows and columns.
+        validation_client_ids: The client of each validation example, if the data name their clients.
+        test_client_ids: The client of each test example, if the data name that too. It is -1 for one that has no
+            training example.
     """
 
     train: Examples
@@ -69,6 +72,8 @@ class Dataset:
     darkest: float | np.ndarray = 0.0
     unknown_tokens: int = 0
     fingerprints: tuple[str, ...] = ()
+    validation_client_ids: np.ndarray | None = None
+    test_client_ids: np.ndarray | None = None
 
 
 def unknown_share(dataset: Dataset, part: Examples) -> float:
@@ -105,7 +110,9 @@ class Inputs(NamedTuple):
     sums: tuple[np.ndarray, ...] = ()
 
 
-def joined(x: Inputs, y: Targets, owners: np.ndarray | None = None) -> Dataset:
+def joined(
+    x: Inputs, y: Targets, owners: np.ndarray | None = None, test_owners: np.ndarray | None = None
+) -> Dataset:
     """Combine inputs and targets into a data set, which has no validation examples yet."""
     token_count = x.encoder.count if isinstance(x.encoder, Ids | Text) else None
     train = Examples(x.train, y.train)
@@ -116,6 +123,7 @@ def joined(x: Inputs, y: Targets, owners: np.ndarray | None = None) -> Dataset:
         test=Examples(x.test, y.test),
         classes=y.outputs,
         client_ids=owners,
+        test_client_ids=test_owners,
         brightest=x.brightest,
         corrections=x.corrections + y.corrections,
         task=y.task,

@@ -26,6 +26,7 @@ def with_validation(whole: Dataset, fraction: float) -> Dataset:
         train=Examples(compacted(x, kept), y[kept]),
         validation=validation,
         client_ids=None if whole.client_ids is None else whole.client_ids[kept],
+        validation_client_ids=None if whole.client_ids is None else whole.client_ids[held],
     )
 
 

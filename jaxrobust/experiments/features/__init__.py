@@ -7,7 +7,9 @@ settings, which a run's id needs, is in `settings`.
 from jaxrobust.experiments.features.backdoors import Backdoors
 from jaxrobust.experiments.features.compression import Compression
 from jaxrobust.experiments.features.graphs import Graphs
+from jaxrobust.experiments.features.intermittent import Intermittent
+from jaxrobust.experiments.features.per_client import PerClient
 from jaxrobust.experiments.features.privacy import Privacy
 
 # They join a run in this order. Privacy accounts for the finished program, so all that changes it comes before.
-FEATURES = (Backdoors(), Graphs(), Privacy(), Compression())
+FEATURES = (Backdoors(), Graphs(), Privacy(), Compression(), Intermittent(), PerClient())

@@ -38,7 +38,7 @@ from jaxrobust.experiments.presentation.tables import (
 from jaxrobust.experiments.settings import stages
 from jaxrobust.experiments.settings.catalogue import is_ours
 from jaxrobust.experiments.settings.resolution import backdoor_stage, own_trigger
-from jaxrobust.experiments.settings.syntax import NONE, parse_rounds
+from jaxrobust.experiments.settings.syntax import NONE, parse_rounds, period_of
 from jaxrobust.experiments.settings.triggers import with_test
 from jaxrobust.experiments.simulation.assembly import Simulation
 from jaxrobust.experiments.simulation.evaluation import answers, in_units
@@ -446,9 +446,9 @@ def _clean_accuracy(run: StoredRun) -> float:
 
 
 def _window(run: StoredRun) -> tuple[int, int]:
-    """The first and the last round of the attack."""
+    """The first and the last round of the attack. One that recurs never ends."""
     ranges = parse_rounds(run.config.get("attack_rounds"), run.config["rounds"])
-    return ranges[0][0], ranges[-1][1]
+    return ranges[0][0], run.config["rounds"] if period_of(run.config["attack_rounds"]) else ranges[-1][1]
 
 
 def _how_to_read(cells: Sequence[TableCell]) -> list[str]:

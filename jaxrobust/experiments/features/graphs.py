@@ -61,7 +61,7 @@ _SUPPORTED = (
         "local_epochs",
     ),
     *("augment", "batch_size", "lr", "server_lr", "schedule", "weight_decay", "clip_gradient", "momentum"),
-    *("client_optimizer", "keep_optimizer_state", "server_optimizer", "eval_every", "seed"),
+    *("client_optimizer", "keep_optimizer_state", "server_optimizer", "eval_every", "per_client", "seed"),
 )
 ON_GRAPHS = (
     Measure("worst_accuracy", "Accuracy of the worst node"),
@@ -148,6 +148,12 @@ def _refuse_without_graph(config: RunConfig) -> None:
 
 
 def _refuse_on_graph(config: RunConfig) -> None:
+    for setting in ("attack_rounds", "attack_probability"):
+        if is_set(config, setting):
+            raise Impossible(
+                f"{flag(setting)} is not supported on a graph, where attackers hold no model and so cannot be honest "
+                "now and then; drop it, or drop --topology"
+            )
     for setting in SETTINGS:
         if setting not in _SUPPORTED and is_set(config, setting):
             raise Impossible(

@@ -153,7 +153,7 @@ def _salt(config: RunConfig, noise: Noise) -> np.ndarray:
 
     It leaves out only what cannot change a round, so that a run which is given more rounds keeps its noise.
     """
-    unread = {"eval_every", "data_dir", *(() if noise.target else ("rounds", "delta"))}
+    unread = {"eval_every", "per_client", "data_dir", *(() if noise.target else ("rounds", "delta"))}
     contents = identity.checksums(config)
     settings = config.model_dump(exclude=unread | contents.keys(), exclude_defaults=True)
     code = sorted(source.checksum for source in provenance.sources(config).values())

@@ -22,6 +22,7 @@ from jaxrobust.experiments.settings.syntax import (
     format_stage,
     is_number,
     parse_chain,
+    period_of,
     unbracketed,
 )
 
@@ -50,6 +51,7 @@ _IN_CAPTIONS = {
     "privacy": "privacy {}",
     "rounds": "{} rounds",
     "attack_rounds": "attack in rounds {}",
+    "attack_probability": "attack probability {}",
     "lr": "learning rate {}",
     "momentum": "client momentum {}",
 }
@@ -244,9 +246,13 @@ def titled(title: str, settings: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Naming:
-    """Gives proper names. `chosen` holds the user's own, each for a stage or for a whole label."""
+    """Gives proper names. `chosen` holds the user's own, each for a stage or for a whole label.
+
+    `titles` are those that the user's stages give themselves.
+    """
 
     chosen: Mapping[str, str] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, folder: Path) -> "Naming":
@@ -263,6 +269,12 @@ class Naming:
             if not (isinstance(name, str) and name.strip()):
                 raise UserError(f"{path} gives {key} the name {name!r}; {remedy}")
         return cls(chosen)
+
+    def with_titles(self, configs: Iterable[Mapping[str, Any]]) -> "Naming":
+        """With the titles that these stored configs hold, where they agree."""
+        pairs = {pair for config in configs for pair in config.get("titles", {}).items()}
+        uses = Counter(name for name, _ in pairs)
+        return Naming(self.chosen, {name: title for name, title in pairs if uses[name] == 1})
 
     def labels(self, setting: str, chains: Iterable[str]) -> dict[str, Phrase]:
         """A distinct label for each chain, with only those arguments that tell it from the others.
@@ -296,7 +308,9 @@ class Naming:
         """The settings that have a value, as `clients=15, lr=0.3` or as "15 clients, learning rate 0.3"."""
         parts = []
         for key, value in settings.items():
-            if value is not None:
+            if key == "attack_rounds" and (period := period_of(value)):
+                parts.append(Phrase(f"{key}={value}", f"attack every {period} rounds"))
+            elif value is not None:
                 before, _, after = _WORDINGS.get(key, key.replace("_", " ") + " {}").partition("{}")
                 parts.append(Phrase(f"{key}={value}", before, self.value(key, value), after))
         return joined(parts, ", ")
@@ -313,8 +327,12 @@ class Naming:
             return Phrase(chain, self.chosen[chain])
         stages = []
         for index, stage in enumerate(parse_chain(chain)):
-            name = BY_SETTING[setting].get(stage.name) or _readable_name(setting, stage.name)
-            name = self.chosen.get(stage.name) or (capitalised(name) if begins_label and not index else name)
+            known = self.titles.get(stage.name) or BY_SETTING[setting].get(stage.name)
+            name = known or _readable_name(setting, stage.name)
+            is_first = (
+                begins_label and not index and not name[1:2].isupper()
+            )  # A name such as iMed stays as it is.
+            name = self.chosen.get(stage.name) or (capitalised(name) if is_first else name)
             arguments = joined(self._arguments(stage, bases), ", ")
             stages.append(joined([name, " (", arguments, ")"]) if stage.arguments else name)
         return Phrase(chain, joined(stages, " + "))

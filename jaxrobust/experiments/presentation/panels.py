@@ -247,7 +247,7 @@ class Arrangement:
 
 def arrange(runs: Sequence[StoredRun], naming: Naming | None = None) -> Arrangement:
     """A panel for each score, and for each value of a setting that varies and that no rule or attack fixes."""
-    naming = naming or Naming()
+    naming = (naming or Naming()).with_titles(run.config for run in runs)
     notes: list[str] = list(map(advice, faults(runs)))
     runs = [run for run in runs if run.config]
     rows = _settings(runs)

@@ -35,7 +35,7 @@ from jaxrobust.experiments.presentation.panels import (
 )
 from jaxrobust.experiments.presentation.tables import MISSING
 from jaxrobust.experiments.settings import cohorts
-from jaxrobust.experiments.settings.syntax import NONE, parse_rounds
+from jaxrobust.experiments.settings.syntax import NONE, parse_rounds, period_of
 from jaxrobust.experiments.store.results import StoredRun
 from jaxrobust.experiments.store.rounds import RoundRecord
 from jaxrobust.experiments.store.tally import RECALL
@@ -130,12 +130,12 @@ def _mark_beyond(plot: Axes, rounds: np.ndarray, measure: Measure, colour: str, 
 
 
 def _attack_window(panel: Panel, attack: str) -> list[tuple[int, int]]:
-    """The rounds to which an attack is limited, if all its runs agree on them."""
+    """The rounds to which an attack is limited, if all its runs agree on them. A period would only make stripes."""
     runs = [run for rule in panel.rules for run in panel.cell(rule, attack).runs]
     windows = {run.settings.get("attack_rounds") for run in runs}
-    if attack == NONE or len(windows) != 1 or None in windows:
+    if attack == NONE or len(windows) != 1 or (window := windows.pop()) is None or period_of(window):
         return []
-    return parse_rounds(str(windows.pop()), runs[0].settings["rounds"])
+    return parse_rounds(window, runs[0].settings["rounds"])
 
 
 def attackers_share(panel: Panel) -> Figure:
@@ -146,7 +146,7 @@ def attackers_share(panel: Panel) -> Figure:
     shares = np.full((len(plots), len(panel.rules), last), np.nan)
     for attack, strips in zip(plots, shares, strict=True):
         for rule, strip in zip(panel.rules, strips, strict=True):
-            tables = [run.weights() for run in _drawn(panel.cell(rule, attack))]
+            tables = list(map(_attackers_shares, _drawn(panel.cell(rule, attack))))
             rounds, values = _series(tables, "byzantine_weight")
             if rounds:
                 strip[np.subtract(rounds, 1)] = (100 * values).mean(0)
@@ -158,6 +158,16 @@ def attackers_share(panel: Panel) -> Figure:
         figure.supxlabel("Grey: not recorded", fontsize="medium")
     figure.colorbar(image, ax=list(plots.values()), label="attackers' share (%)")
     return figure
+
+
+def _attackers_shares(run: StoredRun) -> list[dict[str, Any]]:
+    """Where attackers toss coins, only the rows that they forged count as having got through."""
+    if not cohorts.tosses_coins(run.settings):
+        return run.weights()
+    return [
+        {"round": one.round, "byzantine_weight": one.info.get("forged_weight", math.nan)}
+        for one in run.rounds()
+    ]
 
 
 def _drawn(cell: TableCell) -> list[StoredRun]:

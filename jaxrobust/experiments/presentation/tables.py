@@ -154,6 +154,10 @@ class Section:
 
     captions: ClassVar[Mapping[str, str]] = {}
 
+    def measures(self, panel: Panel) -> Iterable[Measure]:
+        """Its final figures that this panel has, which a report can also plot against a setting."""
+        return ()
+
     def tables(self, layout: Arrangement, panel: Panel) -> Iterable[Table]:
         return ()
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
+from jaxrobust.experiments.settings.syntax import NONE
 from jaxrobust.federated.sampling import attackers_in_proportion, poisson_room
 
 RANDOM: Final = "random"
@@ -34,6 +35,11 @@ def answers(settings: Settings) -> tuple[int, float]:
 def is_irregular(settings: Settings) -> bool:
     """Whether rounds differ in their number of clients or attackers."""
     return is_random(settings) or bool(settings.get("dropout"))
+
+
+def tosses_coins(settings: Settings) -> bool:
+    """Whether each attacker of a round acts only with some probability."""
+    return bool(settings.get("attack_probability", 1) < 1 and settings["attack"] != NONE)
 
 
 def most_attackers(settings: Settings) -> int:

@@ -41,6 +41,7 @@ _Positive = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_one_number)]
 _Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_one_number)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_one_number)]
 _Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_one_number)]
+_Probability = Annotated[float, Field(ge=0, le=1), BeforeValidator(_one_number)]
 _Attackers = Annotated[_Count | Literal["random"], BeforeValidator(_count_or_random)]
 _Rounds = Annotated[str, BeforeValidator(_joined)]
 _Decay = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_one_number)]
@@ -135,7 +136,11 @@ class RunConfig(BaseModel):
         "none", "What Byzantine clients do, such as ipm:epsilon=10 or label_flip,sign_flip."
     )
     attack_rounds: _Rounds | None = _setting(
-        None, "When they do it, such as 5,10-20,90-. By default, always."
+        None, "When they do it, such as 5,10-20,90- or every:5. By default, always."
+    )
+    attack_probability: _Probability = _setting(
+        1.0,
+        "The probability that an attacker does it in such a round, by its own coin. Otherwise it is honest.",
     )
     knowledge: Annotated[_Knowledge, _one_of(_Knowledge)] = _setting(
         "full", "Attackers see all honest updates (full) or only those of their own clients (own)."
@@ -185,6 +190,7 @@ class RunConfig(BaseModel):
     server_optimizer: str = _setting("sgd", "An optax optimiser, such as sgd:momentum=0.9 or adam.")
 
     eval_every: _Positive | None = _setting(None, "Rounds between evaluations. By default a tenth of all.")
+    per_client: bool = _setting(False, "Also score the worst honest client and the worst class.")
     seed: _Seed = _setting(0, "Sets the split, the initial model, the batches and all noise.")
 
 

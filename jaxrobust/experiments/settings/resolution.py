@@ -9,13 +9,17 @@ from jaxrobust.experiments.settings import catalogue, cohorts, files
 from jaxrobust.experiments.settings.catalogue import Choice, Kind, accepts, look_up
 from jaxrobust.experiments.settings.config import DEFAULTS, RunConfig, flag, make_config
 from jaxrobust.experiments.settings.graphs import parse_nodes, resolve_graph
+from jaxrobust.experiments.settings.imports import defined, imported
 from jaxrobust.experiments.settings.privacy import resolve_privacy, resolve_sampling
 from jaxrobust.experiments.settings.syntax import (
+    DEFINITION,
     NONE,
     StageText,
+    is_own_code,
     parse_chain,
     parse_rounds,
     parse_stage,
+    stages_in,
     within,
 )
 from jaxrobust.federated.recipes import Traits
@@ -32,6 +36,7 @@ _OF_LOCAL_WORK = (
     "clip_gradient",
     "keep_optimizer_state",
 )
+_TITLED = ("rule", "state_rule", "attack", "sparsify", "model", "algorithm")
 _LOCAL_DEFAULTS = {"server_lr": 1.0, "client_optimizer": "sgd"}
 
 
@@ -103,6 +108,20 @@ def own_trigger(attack: str) -> str | None:
         return None
     # An attack that takes no poison may have a parameter of that name, such as trigger=0.5.
     return stage.arguments["trigger"] if accepts(look_up(catalogue.ATTACK, stage).factory, "poison") else None
+
+
+def own_titles(config: RunConfig) -> dict[str, str]:
+    """The `title` of each of the user's stages that sets one, for a report, which imports no user's code."""
+    chains = (str(getattr(config, setting)) for setting in _TITLED)
+    titles = {}
+    for name, arguments in (
+        stage for chain in chains for stage in stages_in(chain) if is_own_code(stage.name)
+    ):
+        stage = defined(name, arguments[DEFINITION]).factory if DEFINITION in arguments else imported(name)
+        usual = str(getattr(stage, "name", "")).replace("_", " ").strip()
+        if isinstance(title := getattr(stage, "title", None), str) and title.strip() not in ("", usual):
+            titles[name] = title
+    return titles
 
 
 def _model_clipper(rule: str) -> str | None:

@@ -156,13 +156,23 @@ def choose(word: str, options: Iterable[str], what: str) -> str:
     raise UserError(f"unknown {what} {word!r}; {suggest(word, options)}")
 
 
+def period_of(text: str | None) -> int | None:
+    """The 5 of `every:5`, or None if these rounds are given otherwise."""
+    match = re.fullmatch(r"\s*every\s*:\s*(\d{1,9})\s*", text or "", re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
 def parse_rounds(text: str | None, last: int) -> list[tuple[int, int]]:
-    """Sorted, merged, inclusive ranges from text such as `5,10-20,90-`. Rounds count from 1, and None is all."""
+    """Sorted, merged, inclusive ranges from `5,10-20,90-` or `every:5`. Rounds count from 1, and None is all."""
+    if (period := period_of(text)) is not None:
+        if not 1 <= period <= last:
+            raise UserError(f"the rounds {text!r} hold none of this run's rounds, 1 to {last}")
+        return [(1, last)] if period == 1 else [(one, one) for one in range(period, last + 1, period)]
     ranges = []
     for part in (text or "1-").split(","):
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:(-)\s*(\d{1,9})?\s*)?", part)
         if match is None:
-            raise UserError(f"cannot read the rounds {text!r}; write them like 5,10-20,90-")
+            raise UserError(f"cannot read the rounds {text!r}; write them like 5,10-20,90- or like every:5")
         start = int(match[1])
         end = int(match[3] or last) if match[2] else start
         if not 1 <= start <= min(end, last):
@@ -177,6 +187,14 @@ def parse_rounds(text: str | None, last: int) -> list[tuple[int, int]]:
     return merged
 
 
+def stepped_rounds(text: str, last: int) -> list[tuple[int, int, int]]:
+    """Like `parse_rounds`, but each range has a step, so that any period takes one range."""
+    period = period_of(text)
+    return (
+        [(period, last, period)] if period else [(start, end, 1) for start, end in parse_rounds(text, last)]
+    )
+
+
 def format_rounds(ranges: Iterable[tuple[int, int]]) -> str:
     return ",".join(
         str(start) if start == end else f"{start}-{'' if end == _FOREVER else end}" for start, end in ranges
@@ -189,5 +207,7 @@ def within(text: str | None, last: int = _FOREVER) -> str | None:
     >>> within("90-,5-9,10"), within("90-,5-9,10", 100), within("1-200", 100)
     ('5-10,90-', '5-10,90-100', None)
     """
+    if period := period_of(text):
+        return None if period == 1 else f"every:{period}"
     ranges = parse_rounds(text, last)
     return None if ranges == [(1, last)] else format_rounds(ranges)

@@ -29,7 +29,7 @@ from jaxrobust.gossip.server_stages import as_gossip_rule
 
 _OF_THE_BOUND = (
     *("rule", "clients", "clients_per_round", "byzantine", "byzantine_per_round", "dropout", "sampling"),
-    *("rounds", "privacy"),
+    *("rounds", "privacy", "attack", "attack_probability"),
 )
 
 
@@ -43,7 +43,7 @@ def exceeded_bounds(rule: Stage, settings: cohorts.Settings) -> Iterator[str]:
     """A warning for each stage of the chain whose bound these settings break, or are expected to break."""
     if settings.get("topology"):
         return _bounds_at_nodes(rule, settings)
-    if cohorts.is_irregular(settings):
+    if cohorts.is_irregular(settings) or cohorts.tosses_coins(settings):
         return _bounds_at_risk(rule, settings)
     return broken_bounds(rule, settings["clients_per_round"], cohorts.most_attackers(settings))
 
@@ -101,6 +101,9 @@ def _bounds_at_risk(rule: Stage, settings: cohorts.Settings) -> Iterator[str]:
         if cohorts.is_random(settings)
         else (drawn, cohorts.most_attackers(settings))
     )
+    probability = settings["attack_probability"] if cohorts.tosses_coins(settings) else 1
+    of_counts = stats.binom.pmf(range(bad + 1), bad, probability)
+    acting = np.flatnonzero(of_counts > 1e-12)  # How many of the pool's Byzantine clients may attack.
     sizes = range(1, drawn + 1)
     chances = stats.binom.pmf(sizes, *cohorts.answers(settings))
     is_always_noised = settings["rule"] == "mean" and settings["privacy"].startswith("central")
@@ -114,12 +117,13 @@ def _bounds_at_risk(rule: Stage, settings: cohorts.Settings) -> Iterator[str]:
         )
     for of_sizes in zip(*by_size, strict=True):
         mosts = [limit.most if limit.most < limit.rows else drawn for limit in of_sizes]
-        risk = float((chances * runs) @ stats.hypergeom.sf(mosts, pool, bad, sizes))
+        too_many = of_counts[acting] @ stats.hypergeom.sf(mosts, pool, acting[:, None], sizes)
+        risk = float((chances * runs) @ too_many)
         if risk * settings["rounds"] >= 0.5:
-            full = of_sizes[-1]
+            full, what = of_sizes[-1], "forged rows" if probability < 1 else "Byzantine clients"
             yield (
-                f"{full.name} is past its bound in about {100 * risk:.3g}% of the rounds, which hold more Byzantine "
-                f"clients than it tolerates ({full.most} in a full round); {full.remedy}"
+                f"{full.name} is past its bound in about {100 * risk:.3g}% of the rounds, which hold more "
+                f"{what} than it tolerates ({full.most} in a full round); {full.remedy}"
             )
 
 

@@ -24,8 +24,8 @@ from jaxrobust.experiments.settings.resolution import algorithm_choice, is_set, 
 from jaxrobust.experiments.settings.syntax import (
     NONE,
     is_own_code,
-    parse_rounds,
     parse_stage,
+    stepped_rounds,
     within,
     without_rounds,
 )
@@ -46,7 +46,7 @@ PRETRAINED_FOLDER = "pretrained"
 _OF_ATTACK_AND_DEFENCE = (
     *("attack", "attack_rounds", "knowledge", "attacker_data", "byzantine", "byzantine_per_round", "dropout"),
     *("rule", "tolerate", "state_rule", "root_size", "sparsify", "eval_every", "pretrain_rounds"),
-    *("privacy", "delta"),
+    *("attack_probability", "privacy", "delta", "per_client"),
 )
 
 
@@ -97,7 +97,10 @@ class Simulation:
                 rule=rule,
                 state_rule=state_rule,
                 attack=attack,
-                attack_rounds=rounds and np.array(parse_rounds(rounds, config.rounds), np.int32),
+                attack_rounds=rounds and np.array(stepped_rounds(rounds, config.rounds), np.int32),
+                attack_probability=config.attack_probability
+                if cohorts.tosses_coins(config.model_dump())
+                else None,
                 sparsifier=sparsifier,
                 clients=clients,
             )
@@ -140,7 +143,8 @@ class Simulation:
             self.dataset.train,
         )
         cohort = cohorts.places(settings)
-        is_irregular = within(config.attack_rounds, config.rounds) or cohorts.is_irregular(settings)
+        may_rest = within(config.attack_rounds, config.rounds) or cohorts.tosses_coins(settings)
+        is_irregular = may_rest or cohorts.is_irregular(settings)
         if config.attack != NONE and not is_irregular and not has_statistics(self.model_shapes[1]):
             # The attackers do no honest work, so the chunks need to divide only the honest clients.
             cohort -= cohorts.most_attackers(settings)

@@ -52,12 +52,17 @@ def training_loss(simulation: Simulation, model: Any) -> float:
     return float(found.losses.mean(dtype=float))
 
 
+def scored_answers(
+    simulation: Simulation, model: Any, examples: Examples, with_outputs: bool = False
+) -> Answers:
+    """The model's answers as the task's metrics count them."""
+    found = answers(simulation.network, model, examples, simulation.dataset.classes, with_outputs)
+    return _without_credit_for_unknowns(found, examples.y, simulation.dataset)
+
+
 def _metrics(simulation: Simulation, model: Any, examples: Examples) -> dict[str, float]:
     task, metric = simulation.network.task, simulation.metric
-    found = answers(
-        simulation.network, model, examples, simulation.dataset.classes, bool(metric and metric.wants_outputs)
-    )
-    found = _without_credit_for_unknowns(found, examples.y, simulation.dataset)
+    found = scored_answers(simulation, model, examples, bool(metric and metric.wants_outputs))
     targets, predictions = (in_units(simulation, values) for values in (examples.y, found.predictions))
     with np.errstate(over="ignore", invalid="ignore"):  # Divergence is a result to report, and no error.
         metrics = {

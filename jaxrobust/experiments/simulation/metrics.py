@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import softmax
 
 from jaxrobust.experiments.data.examples import Dataset
 from jaxrobust.experiments.failures import Impossible, refusals
@@ -84,6 +83,8 @@ class Metric:
 
     def _scores(self, targets: np.ndarray, logits: np.ndarray) -> tuple[dict[str, Any], dict[str, Any]]:
         """Probabilities and margins in scikit-learn's form, and the arguments that say whose they are."""
+        from scipy.special import softmax  # slow to import
+
         classes, present, typed = logits.shape[1], np.unique(targets), self.function.keywords
         probabilities, margins = softmax(logits, axis=1), logits
         is_theirs = _is_scikit_learns(self.function.func)

@@ -33,7 +33,7 @@ _OF_CLIENTS = ("client_ids", "attackers", "weights")
 # The settings that reach an algorithm through each part of a run.
 _OF_A_ROUND = {
     *("rule", "state_rule", "attack", "attack_rounds", "knowledge", "sparsify", "privacy", "momentum"),
-    *("topology", "consensus_step"),
+    *("attack_probability", "topology", "consensus_step"),
 }
 _OF_THE_DRAW = {
     *("batch_size", "local_steps", "local_epochs", "augment"),
@@ -60,6 +60,7 @@ class Star:
             state_rule=cell.state_rule,
             knowledge=cell.program.knowledge,
             active=None if cell.attack_rounds is None else functools.partial(_is_among, cell.attack_rounds),
+            attack_probability=1.0 if cell.attack_probability is None else cell.attack_probability,
             mesh=cell.program.mesh,
             shuffle=True,
             **keywords,
@@ -124,6 +125,7 @@ class Cell(NamedTuple):
     clients: Any
     privacy: Any = None
     salt: Any = None  # In a private run, the two words that make its noise its own.
+    attack_probability: Any = None  # With None, attackers toss no coin.
 
     def with_program(self, **changes: Any) -> "Cell":
         return self._replace(program=dataclasses.replace(self.program, **changes))
@@ -453,5 +455,6 @@ def _live(state: Any) -> Any:
 
 
 def _is_among(ranges: jax.Array, index: jax.Array) -> jax.Array:
-    """Whether the round with this index, from 0, is in one of the inclusive ranges, from 1."""
-    return jnp.any((ranges[:, 0] <= index + 1) & (index + 1 <= ranges[:, 1]))
+    """Whether the round with this index, from 0, is in one of the inclusive ranges, from 1, which have steps."""
+    (first, last, step), number = ranges.T, index + 1
+    return jnp.any((first <= number) & (number <= last) & ((number - first) % step == 0))

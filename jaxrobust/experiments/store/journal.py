@@ -16,6 +16,7 @@ from jaxrobust.experiments.console import caution, say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings import cohorts, files
 from jaxrobust.experiments.settings.config import RunConfig
+from jaxrobust.experiments.settings.resolution import own_titles
 from jaxrobust.experiments.store import (
     checkpoints,
     identity,
@@ -40,6 +41,7 @@ _RESULTS = (
     storage.ROUNDS_FILE,
     storage.PROGRESS_FILE,
     checkpoints.FOLDER,
+    storage.CLIENTS_FILE,
     storage.GRAPH_FILE,
     storage.CLEAN_FOLDER,
     storage.TRIGGER_FILE,
@@ -212,9 +214,10 @@ class Journal:
             kept = {name: one for name, one in storage.versions_in(stored).items() if name != "jaxrobust"}
             versions = provenance.versions(self.config) | kept
             judged = {} if self.score == Score() else {"score": self.score.stored()}
+            titled = {"titles": titles} if (titles := own_titles(self.config)) else {}
             storage.write_config(
                 self.folder,
-                {"run_id": self.run_id, **self.config.model_dump(), **judged, "versions": versions},
+                {"run_id": self.run_id, **self.config.model_dump(), **judged, **titled, "versions": versions},
             )
         return True
 

@@ -26,6 +26,7 @@ ROUNDS_FILE = "rounds.csv"
 PROGRESS_FILE = "progress.json"
 RESULTS_FILE = "results.csv"
 SOURCES_FILE = "sources.json"
+CLIENTS_FILE = "clients.csv"
 GRAPH_FILE = "graph.json"
 PRIVACY_FILE = "privacy.json"
 TRIGGER_FILE = "trigger.npz"
@@ -33,7 +34,7 @@ CLEAN_FOLDER = "before_attack"
 RUNS_FOLDER = "runs"
 PARTIAL_SUFFIX = ".partial"
 
-NOT_SETTINGS = ("format_version", "run_id", "versions", "score", "hashed")
+NOT_SETTINGS = ("format_version", "run_id", "versions", "score", "titles", "hashed")
 _ALWAYS_STORED = ("rule", "attack", "seed")  # A config that lacks one of these is damaged.
 
 # Where a spreadsheet would see a formula begin. In some languages it also splits a line at semicolons or tabs.

@@ -44,6 +44,7 @@ class _Part(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     owners: np.ndarray
+    numbers: dict[str, int]  # Each user's number among the owners.
 
 
 def json_files(folder: Path) -> list[Path]:
@@ -60,7 +61,9 @@ def load(path: Path, options: Options) -> Dataset:
     what = f"LEAF's {train.kind}" + " with a test folder" * has_folder
     options.allow(what, _TASKS.get(train.kind, (CLASSIFICATION, REGRESSION)), *allowed)
     name = str(path)
-    train, test = (train, _read(testing)) if testing else _divided(name, train, options.test_fraction)
+    train, test = (
+        (train, _read(testing, train.numbers)) if testing else _divided(name, train, options.test_fraction)
+    )
     if _form(train) != _form(test):
         raise UserError(f"{name} trains on {_form(train)} but tests on {_form(test)}; store both alike")
     whole = (
@@ -77,10 +80,10 @@ def _labelled(name: str, train: _Part, test: _Part, options: Options) -> Dataset
     else:
         scaled = _images if train.kind == _IMAGES else arrays.scaled
         x = scaled(name, train.x, test.x, by_test=options.is_private)
-    return joined(x, _targets(name, x.train, train, test, options), train.owners)
+    return joined(x, _targets(name, x.train, train, test, options), train.owners, test.owners)
 
 
-def _read(part: files.Part) -> _Part:
+def _read(part: files.Part, numbers: dict[str, int] | None = None) -> _Part:
     users: list[str] = []
     answers: list[np.ndarray] = []
     first, x = None, np.empty(0)
@@ -100,8 +103,9 @@ def _read(part: files.Part) -> _Part:
             answers.append(share.y)
     if first is None:
         raise UserError(f"{part.path} holds no example in LEAF's .json files; check the path")
-    owners = np.repeat(spellings.numbered(np.array(users)), [len(y) for y in answers])
-    return _Part(first.kind, x, np.concatenate(answers), owners)
+    numbers = numbers or dict(zip(users, spellings.numbered(np.array(users)).tolist(), strict=True))
+    owners = np.repeat(np.array([numbers.get(user, -1) for user in users], np.int32), list(map(len, answers)))
+    return _Part(first.kind, x, np.concatenate(answers), owners, numbers)
 
 
 def _read_file(path: Path) -> dict[str, _Share]:
@@ -176,11 +180,11 @@ def _form(part: _Share | _Part) -> str:
 
 
 def _divided(name: str, whole: _Part, fraction: float) -> tuple[_Part, _Part]:
-    kind, x, y, owners = whole
+    kind, x, y, owners, numbers = whole
     gap = holdout.overlap(x) if kind == _CHARACTERS else 0
     train, test = holdout.train_and_test(name, len(y), fraction, owners, gap)
-    tested = _Part(kind, x[test], y[test], owners[test])
-    return _Part(kind, holdout.compacted(x, train), y[train], owners[train]), tested
+    tested = _Part(kind, x[test], y[test], owners[test], numbers)
+    return _Part(kind, holdout.compacted(x, train), y[train], owners[train], numbers), tested
 
 
 def _images(name: str, train: np.ndarray, test: np.ndarray, *, by_test: bool) -> Inputs:
@@ -221,7 +225,9 @@ def _characters(train: _Part, test: _Part, options: Options) -> Dataset:
         for block in np.array_split(x, 1 + len(x) // 10_000):
             block[:] = numbers[block]
     inputs = Inputs(train.x, test.x, text, float(text.count - 1), corrections=corrections)
-    whole = joined(inputs, targets.next_tokens(numbers[train.y], numbers[test.y], text), train.owners)
+    whole = joined(
+        inputs, targets.next_tokens(numbers[train.y], numbers[test.y], text), train.owners, test.owners
+    )
     return replace(whole, unknown_tokens=unknown)
 
 

@@ -4,6 +4,7 @@ pandas parses the values. The `csv` module finds the header and checks each row 
 row and read on past a stray quotation mark, and does not say in which line a row stands.
 """
 
+import contextlib
 import csv
 import io
 import itertools
@@ -135,11 +136,14 @@ def load(path: Path, options: Options) -> Dataset:
     count = len(columns[0].cells)
     for place in sorted(set(roles.numeric) - set(roles.declared_quantities)):
         _check_quantity(header, place, values[place], values[roles.targets[0]])
-    owners = _owners(path, columns[roles.client[0]]) if roles.client else None
+    clients = _clients(path, columns[roles.client[0]]) if roles.client else None
+    owners = None if clients is None else np.asarray(clients.codes, np.int32)
     if options.test_data is None:
         rows = _Rows(values, *holdout.train_and_test(str(path), count, options.test_fraction, owners))
+        test_owners = None if owners is None else owners[rows.test]
     else:
-        rows, test_decimal = _with_test_file(values, used, as_numbers, decimal, options)
+        rows, test_decimal, named = _with_test_file(values, used, as_numbers, decimal, options)
+        test_owners = None if clients is None or named is None else clients.categories.get_indexer(named)
         decimal = test_decimal if options.is_private else decimal
     for place in roles.categorical:
         _check_categories(path, columns[place], rows, place, is_declared=place in roles.declared_codes)
@@ -147,7 +151,7 @@ def load(path: Path, options: Options) -> Dataset:
     x = _inputs(header, roles, rows, decimal, options)
     x = x._replace(corrections=corrections + x.corrections)
     y = _targets(header, roles, rows, x.train, options)
-    return joined(x, y, None if owners is None else owners[rows.train[:count]])
+    return joined(x, y, None if owners is None else owners[rows.train[:count]], test_owners)
 
 
 def _find_header(path: Path, file: IO[str], target: str | None) -> _Header:
@@ -389,8 +393,8 @@ def _values(
 
 def _with_test_file(
     values: dict[int, Any], used: dict[int, Column], as_numbers: list[int], decimal: str, options: Options
-) -> tuple[_Rows, str]:
-    """The rows of both files, and the test file's decimal mark."""
+) -> tuple[_Rows, str, Any]:
+    """The rows of both files, the test file's decimal mark, and the clients of its rows if it names them all."""
     from pandas.api.types import union_categoricals
 
     assert options.test_data is not None
@@ -400,7 +404,11 @@ def _with_test_file(
         places = {
             place: header.place(column.name, "the training file has it") for place, column in used.items()
         }
-        columns = _read_columns(file, header, as_text=[places[place] for place in used.keys() - as_numbers])
+        client = spellings.named(options.client_column, header.names) if options.client_column else []
+        as_text = [*client, *(places[place] for place in used.keys() - as_numbers)]
+        columns, named = _read_columns(file, header, as_text=as_text), None
+    with contextlib.suppress(UserError):  # A test file need not say whose its rows are.
+        named = columns[client[0]].categories() if client else None
     tested, decimal = _values(header, {place: columns[places[place]] for place in used}, as_numbers, decimal)
     both = {
         place: (np.concatenate if place in as_numbers else union_categoricals)([values[place], tested[place]])
@@ -408,13 +416,13 @@ def _with_test_file(
     }
     first = next(iter(used))
     train = np.arange(len(both[first])) < len(values[first])
-    return _Rows(both, train, ~train), decimal
+    return _Rows(both, train, ~train), decimal, named
 
 
-def _owners(path: Path, column: Column) -> np.ndarray:
+def _clients(path: Path, column: Column) -> Any:
     clients = in_order(column.categories(), spellings.as_counted)
     spellings.refuse_twins(f"{path}, column {column.name!r}", clients.categories)
-    return np.asarray(clients.codes, np.int32)
+    return clients
 
 
 def _check_quantity(header: _Header, place: int, values: np.ndarray, target: Any) -> None:

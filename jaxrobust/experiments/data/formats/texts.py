@@ -38,11 +38,13 @@ def load(path: Path, options: Options) -> Dataset:
     met: defaultdict[str, int] = defaultdict(itertools.count().__next__)
     text = options.given_text(options.tokens)
     composes = text is None or text.composes
-    streams, short = _read(train, options.tokens, composes, met)
+    streams, names, short = _read(train, options.tokens, composes, met)
     if test is None:
-        streams, tested = _tails(streams, options.test_fraction)
+        (streams, tested), test_names = _tails(streams, options.test_fraction), names
     else:
-        tested, _ = _read(test, options.tokens, composes, met)
+        tested, test_names, _ = _read(test, options.tokens, composes, met)
+    numbers = {name: number for number, name in enumerate(names)}
+    test_owners = [numbers.get(name, -1) for name in test_names] if path.is_dir() else None
     if text is None:
         counts = np.bincount(
             np.concatenate(tested if options.is_private else streams), minlength=len(met)
@@ -53,7 +55,7 @@ def load(path: Path, options: Options) -> Dataset:
     text = replace(text, length=options.sequence_length, pads_first=False)
     final = text.numbered(met)
     streams, tested = ([final[stream] for stream in part] for part in (streams, tested))
-    dataset = _from_streams(str(path), streams, tested, text, options, has_clients=path.is_dir())
+    dataset = _from_streams(str(path), streams, tested, text, options, test_owners)
     dataset = replace(dataset, unknown_tokens=text.unknown_among(met))
     left_out = f"files of fewer than two tokens are left out: {', '.join(file.name for file in short[:5])}"
     return replace(dataset, corrections=(*notes, left_out + ", ..." * (len(short) > 5)) if short else notes)
@@ -65,19 +67,31 @@ def _from_streams(
     tested: Sequence[np.ndarray],
     encoder: Text | Ids,
     options: Options,
-    *,
-    has_clients: bool = False,
+    test_owners: Sequence[int] | None = None,
 ) -> Dataset:
-    """Cut streams of ids into examples. Each stream's end is for validation, and shares no token with training."""
+    """Cut streams of ids into examples. Each stream's end is for validation, and shares no token with training.
+
+    If each stream is a client's, `test_owners` has the client of each of the `tested`.
+    """
     if not any(map(len, tested)):
         raise holdout.no_test_part(name, options.test_fraction)
     length = options.sequence_length
     streams, validated = _tails(streams, options.validation_fraction)
     train, validation, test = (_windows(name, part, length) for part in (streams, validated, tested))
-    owners = np.repeat(np.arange(len(streams), dtype=np.int32), _window_counts(streams, length))
     x = Inputs(train.x, test.x, encoder, float(encoder.count - 1))
-    whole = joined(x, targets.next_tokens(train.y, test.y, encoder), owners if has_clients else None)
-    return replace(whole, validation=validation)
+    whole = replace(joined(x, targets.next_tokens(train.y, test.y, encoder)), validation=validation)
+    if test_owners is None:
+        return whole
+
+    def of_windows(part: Sequence[np.ndarray], owners: Sequence[int] = range(len(streams))) -> np.ndarray:
+        return np.repeat(np.array(owners, np.int32), _window_counts(part, length))
+
+    return replace(
+        whole,
+        client_ids=of_windows(streams),
+        validation_client_ids=of_windows(validated),
+        test_client_ids=of_windows(tested, test_owners),
+    )
 
 
 def _tails(streams: Sequence[np.ndarray], fraction: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -108,9 +122,9 @@ def _windows(name: str, streams: Sequence[np.ndarray], length: int) -> Examples:
 
 def _read(
     part: files.Part, unit: str, composes: bool, met: defaultdict[str, int]
-) -> tuple[list[np.ndarray], list[Path]]:
-    """The numbered tokens of each file, and the files that are too short."""
-    streams, short = [], []
+) -> tuple[list[np.ndarray], list[Path], list[Path]]:
+    """The numbered tokens of each file, its path within the part, and the files that are too short."""
+    streams, names, short = [], [], []
     for source in part.sources:
         blocks = [np.empty(0, np.int32)]
         with open_text(source) as file:
@@ -119,11 +133,12 @@ def _read(
                 blocks.append(np.fromiter(map(met.__getitem__, pieces), np.int32))
         if len(stream := np.concatenate(blocks)) >= _SHORTEST:
             streams.append(stream)
+            names.append(source.relative_to(part.path))
         else:
             short.append(source)
     if not streams:
         raise UserError(f"{part.path} holds no text of two or more {unit}; check the path")
-    return streams, short
+    return streams, names, short
 
 
 def _text_files(folder: Path) -> list[Path]:
