@@ -1,6 +1,7 @@
 """The task's metrics on the validation and test examples."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -112,11 +113,11 @@ def answers(
     total, positions = len(examples.y), examples.x.shape[1] if examples.x.dtype.kind == "i" else 1
     size = int(np.clip(_LOGITS_PER_CHUNK // (positions * classes), 1, _CHUNK))
     # The last chunk wraps around, so that one compilation serves sets of any size.
-    chunks = (np.arange(start, start + size) % total for start in range(0, total, size))
-    pieces = [
-        jax.device_get(_answer(network, with_outputs, model, examples.x[chunk], examples.y[chunk]))
-        for chunk in chunks
-    ]
+    chunks: list[Any] = [slice(start, start + size) for start in range(0, total - size + 1, size)]
+    chunks += [np.arange(total - total % size, total - total % size + size) % total] if total % size else []
+    begun = (_answer(network, with_outputs, model, examples.x[chunk], examples.y[chunk]) for chunk in chunks)
+    # Each chunk is fetched while the next one is computed.
+    pieces = [jax.device_get(piece) for piece, _ in itertools.pairwise(itertools.chain(begun, [None]))]
     whole: Answers = jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *pieces)
     return whole
 

@@ -35,6 +35,7 @@ from jaxrobust.experiments.store.tally import Tally, remarks_on_rounds
 REPLACED_FOLDER = "replaced"
 
 _SECONDS_PER_ROW = 1  # Rows without a checkpoint are only for someone who watches, so a sweep gathers them.
+_BRIEF_SECONDS = 1  # A run of a sweep that is over sooner does not wait for the disk.
 _RESULTS = (
     storage.METRICS_FILE,
     storage.WEIGHTS_FILE,
@@ -218,6 +219,7 @@ class Journal:
             storage.write_config(
                 self.folder,
                 {"run_id": self.run_id, **self.config.model_dump(), **judged, **titled, "versions": versions},
+                synced=self._alone,
             )
         return True
 
@@ -335,7 +337,8 @@ class Journal:
         self._last_saved = round_
 
     def _finish(self, has_checkpoint: bool) -> None:
-        self._files.extend(self._tables, is_last=True)
+        is_brief = not self._alone and not self._last_saved and self.train_seconds < _BRIEF_SECONDS
+        self._files.extend(self._tables, is_last=True, synced=not is_brief)
         if has_checkpoint:
             checkpoints.keep_only(self.checkpoints, [self.config.rounds])
         else:

@@ -239,7 +239,7 @@ class ResultsTable:
                 return False
             # Another shard may have listed a run already. A stale row stays until the sweep's last write.
             new = [row for row in rows if f"\n{row['run_id']},".encode() not in text]
-            storage.append_csv(path, columns, new, durably=False)  # Any later sweep writes the table anew.
+            storage.append_csv(path, columns, new, synced=False)  # Any later sweep writes the table anew.
         return True
 
 

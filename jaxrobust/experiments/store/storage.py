@@ -10,7 +10,7 @@ import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.settings.config import DEFAULTS
@@ -48,16 +48,20 @@ class Damaged(UserError):
     """A stored file is not as it was written, as when a copy was cut short."""
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old file as it was."""
+def write_atomically(path: Path, content: str | bytes, *, synced: bool = True) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the old file as it was.
+
+    To wait for the disk can take longer than a short run. A file that is not `synced` survives any kill, but a power
+    cut within seconds can leave it damaged.
+    """
     # A name of its own, since the shards of a sweep all write results.csv.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         while True:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
+                if synced:
+                    _sync(file)
             with contextlib.suppress(FileNotFoundError):  # Another writer took it for a killed one's.
                 partial.replace(path)
                 break
@@ -65,6 +69,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL_SUFFIX}"):
         leftover.unlink(missing_ok=True)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def csv_text(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -90,18 +99,17 @@ def _as_cell(value: Any) -> str:
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
-def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    write_atomically(path, csv_text(rows))
+def write_csv(path: Path, rows: Iterable[Mapping[str, Any]], *, synced: bool = True) -> None:
+    write_atomically(path, csv_text(rows), synced=synced)
 
 
 def append_csv(
-    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, durably: bool = True
+    path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, synced: bool = True
 ) -> None:
     with path.open("ab") as file:
         file.write("".join(_csv_line(map(row.get, columns)) for row in rows).encode())
-        if durably:
-            file.flush()
-            os.fsync(file.fileno())
+        if synced:
+            _sync(file)
 
 
 class GrowingTables:
@@ -116,7 +124,9 @@ class GrowingTables:
         self._folder, self._counts = folder, dict(counts)
         self._headers: dict[str, list[str]] = {}
 
-    def extend(self, tables: Mapping[str, Sequence[Mapping[str, Any]]], *, is_last: bool = False) -> None:
+    def extend(
+        self, tables: Mapping[str, Sequence[Mapping[str, Any]]], *, is_last: bool = False, synced: bool = True
+    ) -> None:
         """Store the new rows of these tables, which are given whole. All of those rows count, or none."""
         # Tables that are written whole, and with the metrics last, need no count.
         is_whole = is_last and not self._headers and not (self._folder / METRICS_FILE).exists()
@@ -125,9 +135,9 @@ class GrowingTables:
         for name, rows in tables.items():
             new, header = rows[self._counts[name] :], self._headers.get(name)
             if header and all(row.keys() == set(header) for row in new):
-                append_csv(self._folder / name, header, new)
+                append_csv(self._folder / name, header, new, synced=synced)
             elif rows:  # This also drops what a killed process had written past its checkpoint.
-                write_csv(self._folder / name, rows)
+                write_csv(self._folder / name, rows, synced=synced)
                 self._headers[name] = _columns(rows)
             self._counts[name] = len(rows)
         if is_last:
@@ -185,13 +195,15 @@ def _as_number(cell: str) -> int | float:
     return int(cell) if cell.isdecimal() else float(cell)
 
 
-def write_json(path: Path, fields: Mapping[str, Any], indent: int | None = 2) -> None:
+def write_json(path: Path, fields: Mapping[str, Any], indent: int | None = 2, *, synced: bool = True) -> None:
     """Write the fields as a JSON object that begins with the format version."""
-    write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent) + "\n")
+    write_atomically(
+        path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent) + "\n", synced=synced
+    )
 
 
-def write_config(folder: Path, config: Mapping[str, Any]) -> None:
-    write_json(folder / CONFIG_FILE, config)
+def write_config(folder: Path, config: Mapping[str, Any], *, synced: bool = True) -> None:
+    write_json(folder / CONFIG_FILE, config, synced=synced)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
