@@ -5,9 +5,9 @@ import sys
 
 from benchmarks import (
     gossip,
+    papers,
     peers,
     planning,
-    recent,
     resnet18,
     rounds,
     rules,
@@ -51,7 +51,7 @@ print(hardware())
 print("Peers:", ", ".join(filter(peers.installed, ("torch", "byzfl", "byzpy"))) or "none installed")
 disagreements = rules.run(arguments.only) if "rules" in arguments.suite else []
 if "recent" in arguments.suite:
-    disagreements += recent.run(arguments.only)
+    disagreements += papers.run(arguments.only)
 if "rounds" in arguments.suite:
     rounds.run()
 if "shuffle" in arguments.suite:

@@ -39,7 +39,7 @@ def _cases():
     }
     for name, rule in rules.items():
         yield "Even shares", f"{name}, n=15, odd d", rule, random_stack(15, 400_001)
-    for n in (32, 48, 64):
+    for n in (13, 25, 64):
         multi_krum = functools.partial(aggregators.multi_krum, f=5)
         yield "Products in blocks", f"multi_krum, n={n}", multi_krum, random_stack(n, 200_000)
 

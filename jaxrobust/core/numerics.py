@@ -185,9 +185,14 @@ def clip_factors(norms: Array, radius: float | Array) -> Array:
     return jnp.where(long | jnp.isinf(norms), safe_divide(jnp.where(long, radius, 0), norms), 1)
 
 
+def diagonal(matrix: Array) -> Array:
+    """The diagonal as a slice, which XLA fuses into what reads it. `jnp.diagonal` is a gather."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
 def distances_from_products(products: Array, valid: Array) -> Array:
     """Squared distances from a Gram matrix: zero on the diagonal, and otherwise infinite for invalid rows."""
-    half = jnp.diagonal(products) / 2  # Halved, so that the sum for two valid rows cannot overflow.
+    half = diagonal(products) / 2  # Halved, so that the sum for two valid rows cannot overflow.
     squares = 2 * jnp.clip((half[:, None] + half[None]) - products, 0, jnp.finfo(products.dtype).max / 2)
     squares = jnp.where(valid[:, None] & valid[None], squares, jnp.inf)
     return jnp.where(jnp.eye(len(valid), dtype=bool), 0, squares)

@@ -10,15 +10,15 @@ import jaxrobust as jr
 from jaxrobust import aggregators
 from jaxrobust.core.kernels.cpu.geometry import (
     BLOCKS_FROM,
-    ONE_THREAD_LIMIT,
-    PAIRS_LIMIT,
+    BLOCKS_LIMIT,
+    MEDIAN_LIMIT,
     self_product_in_blocks,
 )
 from tests import reference
 from tests.catalogue import normal
 
 
-@pytest.mark.parametrize(("n", "d"), [(15, 3001), (PAIRS_LIMIT + 1, 3001), (33, BLOCKS_FROM + 1)])
+@pytest.mark.parametrize(("n", "d"), [(15, 3001), (29, MEDIAN_LIMIT // 29 + 1), (33, BLOCKS_FROM + 1)])
 @pytest.mark.parametrize("decoy", [1e2, 1e8, 1e18, 1e38, np.nan])
 @pytest.mark.both_kernels
 def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n, d):
@@ -35,18 +35,20 @@ def test_distances_survive_an_offset_and_attackers_who_fool_the_sample(decoy, n,
 @pytest.mark.parametrize(
     ("n", "d"),
     [
-        (1, 600),
+        (1, BLOCKS_FROM),
         (2, 5),
-        (6, 511),
-        (7, 512),
-        (PAIRS_LIMIT, 1301),
-        (PAIRS_LIMIT + 1, BLOCKS_FROM),
+        (3, 20_011),
+        (6, BLOCKS_FROM - 1),
+        (7, BLOCKS_FROM),
         (45, 20_011),
-        (ONE_THREAD_LIMIT, 40_000),
+        (64, 40_000),
+        (BLOCKS_LIMIT, BLOCKS_FROM + 1),
+        (BLOCKS_LIMIT + 1, 5000),
     ],
 )
 @pytest.mark.slow
-def test_pairs_and_blocks_cover_every_pair_and_column(n, d):
+@pytest.mark.optimised
+def test_the_products_cover_every_pair_and_column(n, d):
     x = normal(n, d)
     x[-1] = x[0]
     distances = np.asarray(jr.pairwise_distances(x))
@@ -58,6 +60,15 @@ def test_pairs_and_blocks_cover_every_pair_and_column(n, d):
 def test_blocks_take_the_narrow_tiles_of_small_leaves_and_of_shards(width):
     x = normal(30, width)
     assert_allclose(self_product_in_blocks(x), x.astype(float) @ x.T, atol=2e-3)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("n", [3, 25, 64])
+def test_distances_and_norms_store_no_terms(n):
+    stack = jax.ShapeDtypeStruct((n, 10_000_019 // n), np.float32)
+    rule = jr.chain(aggregators.Clip(1.0), aggregators.GeometricMedian())
+    program = jax.jit(lambda x, present: rule(x, present=present)).lower(stack, np.ones(n, bool)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * (stack.shape[1] + 0.1 * stack.size)
 
 
 @pytest.mark.parametrize("n", [13, 25, 40, 300])

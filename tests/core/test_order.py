@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrobust import aggregators
+from jaxrobust import aggregators, engine
 from jaxrobust.core.kernels.cpu.order import NETWORK_LIMIT
 from jaxrobust.core.kernels.cpu.order import values_by_bisection as values_at
 from jaxrobust.core.kernels.plain import comparators
@@ -83,3 +83,17 @@ def test_half_precision_accumulates_in_float32():
 
 def test_equally_far_values_go_to_the_lower():
     assert aggregators.meamed(np.array([3.0, 2.0, 1.0]), f=1) == 1.5
+
+
+@pytest.mark.both_kernels
+@pytest.mark.parametrize("shape", [(1,), (32,), (33,), (9, 9), (40, 40), (130, 130), (5000,)])
+def test_selection_agrees_with_a_stable_sort_on_ties_and_hostile_scores(shape):
+    scores = np.round(2 * normal(*shape))
+    scores[..., 1:5] = np.float32([np.nan, np.inf, -np.inf, -0.0])[: shape[-1] - 1]
+    select = jax.jit(lambda k: (engine.kth_lowest(scores, k), engine.lowest(scores, k)))
+    ordered = np.where(np.isnan(scores), np.inf, scores)
+    ranks = np.argsort(np.argsort(ordered, kind="stable"), kind="stable")
+    for k in {1, (shape[-1] + 1) // 2, max(shape[-1] - 1, 1)}:
+        value, chosen = select(k)
+        np.testing.assert_array_equal(value, np.sort(scores)[..., k - 1])
+        np.testing.assert_array_equal(chosen, (ranks < k) & (ordered < np.inf))

@@ -190,6 +190,18 @@ def sum_columns(
     return run_pass(kernel, rows, *vectors, args=args, summed=True, derivative=derivative or formula)
 
 
+def row_sums(term: Formula, rows: Rows, *vectors: Array, derivative: Formula | None = None) -> Array:
+    """The `(n,)` sums of an elementwise `term(tile, *vectors)`, as in `sum_columns` but without storing the terms.
+
+    `derivative` is a term to differentiate in its place.
+    """
+
+    def summed(*columns: Array) -> Array:
+        return sum_over_columns((derivative or term)(*columns))
+
+    return run_pass(functools.partial(kernels.row_sums, term), rows, *vectors, summed=True, derivative=summed)
+
+
 def to_stack(rows: Rows) -> PyTree:
     """Turns rows back into an ordinary stack, which applies any pending clipping and mixing.
 

@@ -17,19 +17,20 @@ from jaxrobust.core import kernels
 from jaxrobust.core.engines.columns import (
     map_columns,
     on_devices,
+    row_sums,
     run_pass,
     run_plain_pass,
-    sum_columns,
     with_counts,
 )
 from jaxrobust.core.kernels.plain import products_about, self_product
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import (
+    diagonal,
     distances_from_products,
     matmul,
+    nan_as_inf,
     safe_divide,
     safe_sqrt,
-    sum_over_columns,
     with_derivative_of,
 )
 from jaxrobust.core.stack.layout import Count
@@ -41,6 +42,7 @@ def _has_finite_square(tile: Array) -> Array:
     return jnp.less(jnp.abs(tile), jnp.finfo(tile.dtype).max ** 0.5)
 
 
+@functools.partial(jax.jit, static_argnames="origin")
 def _gram(rows: Rows, origin: bool, columns: tuple[Array, ...]) -> Gram:
     def of_valid_rows(tile: Array, centre: Array, *rest: Array) -> Array:
         *columns, valid = rest
@@ -53,7 +55,7 @@ def _gram(rows: Rows, origin: bool, columns: tuple[Array, ...]) -> Gram:
 
     kernel, args = with_counts(centred_products, rows.count)
     matrix, centre = on_devices(kernel, (True, False), lax.stop_gradient(rows), columns, args)
-    valid = jnp.isfinite(jnp.diagonal(matrix)[: len(rows)])
+    valid = jnp.isfinite(diagonal(matrix)[: len(rows)])
     derivative = functools.partial(run_plain_pass, of_valid_rows, True)
     matrix = with_derivative_of(derivative, matrix, rows, (centre, *columns), (valid,))
     points = jnp.append(valid, True)[: len(matrix)]
@@ -133,13 +135,11 @@ def squared_distances_to(rows: Rows, point: Array | None) -> Array:
         An `(n,)` array, which is infinite for invalid rows.
     """
 
-    def plain(*inputs: Array) -> Array:
-        return jnp.sum(jnp.where(_has_finite_square(_offsets(*inputs)), _offsets(*inputs), 0) ** 2, axis=1)
+    def finite_squares(*inputs: Array) -> Array:
+        return jnp.where(_has_finite_square(_offsets(*inputs)), _offsets(*inputs), 0) ** 2
 
     vectors = () if point is None else (point,)
-    squares = sum_columns(
-        lambda *inputs: sum_over_columns(_offsets(*inputs) ** 2), rows, *vectors, derivative=plain
-    )
+    squares = row_sums(lambda *inputs: _offsets(*inputs) ** 2, rows, *vectors, derivative=finite_squares)
     return jnp.where(jnp.isfinite(squares), squares, jnp.inf)
 
 
@@ -167,7 +167,21 @@ def finite_rows(rows: Rows) -> Array:
         rows: The rows.
     """
     # Zero times a value is NaN unless the value is finite.
-    return sum_columns(lambda tile: sum_over_columns(0 * tile), lax.stop_gradient(rows)) == 0
+    return row_sums(lambda tile: 0 * tile, lax.stop_gradient(rows)) == 0
+
+
+def _hash_terms(tile: Array, positions: Array) -> Array:
+    values = jnp.where(tile == 0, 0, nan_as_inf(tile))  # -0.0 equals 0.0
+    bits = lax.bitcast_convert_type(values, f"uint{jnp.finfo(tile.dtype).bits}")
+    mixed = bits * (2 * positions.astype(bits.dtype) + 1)[None] * jnp.asarray(0x9E3779B1, bits.dtype)
+    mixed = (mixed ^ (mixed >> 15)) * jnp.asarray(0x85EBCA6B, bits.dtype)
+    return mixed ^ (mixed >> 13)
+
+
+@jax.jit
+def fingerprints(rows: Rows) -> Array:
+    """A hash of each row. Integer sums are exact in any order, so equal rows get equal hashes."""
+    return row_sums(_hash_terms, lax.stop_gradient(rows), jnp.arange(rows.d, dtype=jnp.uint32))
 
 
 def inner_products(rows: Rows, vector: Array, *, about: Array | None = None) -> Array:
@@ -183,9 +197,9 @@ def inner_products(rows: Rows, vector: Array, *, about: Array | None = None) -> 
     """
 
     def products(tile: Array, part: Array, *point: Array) -> Array:
-        return matmul(jnp.where(_has_finite_square(tile), _offsets(tile, *point), 0), part)
+        return jnp.where(_has_finite_square(tile), _offsets(tile, *point), 0) * part[None]
 
-    return sum_columns(products, rows, vector, *(() if about is None else (about,)))
+    return row_sums(products, rows, vector, *(() if about is None else (about,)))
 
 
 def cosine_distances(rows: Rows) -> Array:

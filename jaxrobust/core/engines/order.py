@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core import kernels
-from jaxrobust.core.engines.columns import Kernel, map_columns, run_pass, sum_columns, with_counts
+from jaxrobust.core.engines.columns import Kernel, map_columns, on_devices, run_pass, with_counts
 from jaxrobust.core.engines.geometry import equal_weights
-from jaxrobust.core.kernels.shard import Formula
+from jaxrobust.core.kernels.shard import Formula, Shard
 from jaxrobust.core.numerics import matmul, nan_as_inf, safe_divide
 from jaxrobust.core.stack.layout import Count
 from jaxrobust.core.stack.rows import Rows
@@ -33,22 +33,21 @@ class OrderStatistic(NamedTuple):
 def _statistic(
     mean: Kernel,
     shares: Formula,
+    total_shares: Kernel,
     rows: Rows,
     counts: tuple[Count, ...],
     counted: Array | None,
     *vectors: Array,
 ) -> OrderStatistic:
     (kernel, args), (shares_of, _) = with_counts(mean, *counts), with_counts(shares, *counts)
-
-    def total_shares(tile: Array, counted: Array, *rest: Array) -> Array:
-        return matmul(shares_of(tile, *rest), counted)
+    total_shares, _ = with_counts(total_shares, *counts)
 
     def linear_part(tile: Array, *rest: Array) -> Array:
         return matmul(jnp.ones(len(tile), tile.dtype), shares_of(*lax.stop_gradient((tile, *rest))) * tile)
 
     value = run_pass(kernel, rows, *vectors, args=args, derivative=linear_part)
     counted = jnp.ones(rows.d, rows.dtype) if counted is None else counted
-    weights = sum_columns(total_shares, lax.stop_gradient(rows), counted, *vectors, args=args)
+    weights = on_devices(total_shares, True, *lax.stop_gradient((rows, (counted, *vectors), args)))
     weights /= float(max(rows.d, 1))
     if rows.temperature is not None:
         value += map_columns(
@@ -90,7 +89,16 @@ def rank_mean(rows: Rows, start: Count, stop: Count, *, counted: Array | None = 
         start, stop = int(start), int(stop)
         if not 0 <= start < stop <= len(rows):
             raise ValueError(f"rank_mean needs 0 <= start < stop <= n, got {start}, {stop} and n={len(rows)}")
-    return _statistic(kernels.window_mean, kernels.window_shares, rows, (start, stop), counted)
+    return _statistic(
+        kernels.window_mean, kernels.window_shares, kernels.window_weights, rows, (start, stop), counted
+    )
+
+
+def _nearest_weights(shard: Shard, counted: Array, centre: Array, count: Count) -> Array:
+    def of_tile(tile: Array, counted: Array, centre: Array) -> Array:
+        return matmul(kernels.nearest_shares(tile, centre, count), counted)
+
+    return kernels.sum_columns(of_tile, shard, counted, centre)
 
 
 def mean_around(rows: Rows, centre: Array, count: Count) -> OrderStatistic:
@@ -106,7 +114,9 @@ def mean_around(rows: Rows, centre: Array, count: Count) -> OrderStatistic:
     """
     if isinstance(count, numbers.Integral) and not 1 <= (count := int(count)) <= len(rows):
         raise ValueError(f"mean_around needs 1 <= count <= n, got count={count} and n={len(rows)}")
-    return _statistic(kernels.nearest_mean, kernels.nearest_shares, rows, (count,), None, centre)
+    return _statistic(
+        kernels.nearest_mean, kernels.nearest_shares, _nearest_weights, rows, (count,), None, centre
+    )
 
 
 def coordinate_median(rows: Rows, even: Even = "midpoint", *, counted: Array | None = None) -> OrderStatistic:

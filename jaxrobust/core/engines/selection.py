@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core import kernels
+from jaxrobust.core.kernels.plain import are_few, ranks
 from jaxrobust.core.numerics import check_indexable, mean_of, nan_as_inf, safe_divide
 from jaxrobust.core.stack.layout import Real
 
@@ -71,6 +72,15 @@ def _soft_lowest(scores: Array, k: int | Array, edge: Array, temperature: Array)
     return chosen(logits, shift - jnp.sum(slopes * (logits - lax.stop_gradient(logits)), -1, keepdims=True))
 
 
+@jax.jit
+def _among_lowest(scores: Array, k: int | Array) -> Array:
+    if are_few(scores):
+        return ranks(lax.stop_gradient(scores)) < k
+    edge = kth_lowest(scores, k)[..., None]
+    below, tied = scores < edge, scores == edge
+    return below | (tied & (jnp.cumsum(tied, axis=-1) <= k - jnp.sum(below, axis=-1, keepdims=True)))
+
+
 def lowest(scores: Array, k: int | Array, temperature: Array | None = None) -> Array:
     """Selects the `k` lowest scores along the last axis.
 
@@ -86,14 +96,12 @@ def lowest(scores: Array, k: int | Array, temperature: Array | None = None) -> A
         An array with the shape and dtype of `scores`, which is 1 for the selected scores and 0 for the others.
     """
     scores = nan_as_inf(scores)
-    edge = kth_lowest(scores, k)[..., None]
     if temperature is not None:
-        return _soft_lowest(scores, k, edge, temperature)
-    below, tied = scores < edge, scores == edge
-    chosen = below | (tied & (jnp.cumsum(tied, axis=-1) <= k - jnp.sum(below, axis=-1, keepdims=True)))
-    return (chosen & (scores < jnp.inf)).astype(scores.dtype)
+        return _soft_lowest(scores, k, kth_lowest(scores, k)[..., None], temperature)
+    return (_among_lowest(scores, k) & (scores < jnp.inf)).astype(scores.dtype)
 
 
+@jax.jit
 def _scaled_powers(terms: Array, valid: Array, power: Real) -> Array:
     """The terms to the given power, times a common factor that prevents overflow and underflow."""
     largest = jnp.where(valid, jnp.max(terms, axis=1), jnp.inf)

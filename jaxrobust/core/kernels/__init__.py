@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 
 from jaxrobust.core.kernels import plain
-from jaxrobust.core.kernels.cpu import convolution, geometry, order, tiling, top_k
+from jaxrobust.core.kernels.cpu import convolution, geometry, order, sums, tiling, top_k
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import INDEX_LIMIT
 
@@ -50,6 +50,7 @@ def _either(
 
 map_columns = _either(plain.map_columns, tiling.map_columns)
 sum_columns = _either(plain.sum_columns, tiling.sum_columns)
+row_sums = _either(plain.row_sums, sums.row_sums)
 _stored = _either(plain.stored, tiling.stored)
 _when = _either(plain.when, tiling.when)
 _split_columns = _either(plain.split_columns, tiling.split_columns)
@@ -57,6 +58,7 @@ _split_columns = _either(plain.split_columns, tiling.split_columns)
 window_mean = _either(plain.window_mean, order.window_mean)
 nearest_mean = _either(plain.nearest_mean, order.nearest_mean)
 window_shares = _either(plain.window_shares, order.window_shares)
+window_weights = _either(plain.window_weights, order.window_weights)
 nearest_shares = _either(plain.nearest_shares, order.nearest_shares)
 _count_rows = _either(plain.count_rows, order.count_rows)
 kth_lowest = _either(plain.kth_lowest, order.kth_lowest)

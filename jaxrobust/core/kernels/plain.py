@@ -98,6 +98,16 @@ def sum_columns(formula: Formula, shard: Shard, *vectors: Array) -> Array:
     return add_up(_on_groups(formula, add_up, shard, _groups(shard), vectors))
 
 
+def row_sums(term: Formula, shard: Shard, *vectors: Array) -> Array:
+    """The sum along each row of an elementwise term, which must be zero for columns of zeros."""
+
+    def of_tile(*columns: Array) -> Array:
+        terms = term(*columns)
+        return jnp.sum(terms, axis=1, dtype=terms.dtype)
+
+    return sum_columns(of_tile, shard, *vectors)
+
+
 def stored(function: Formula, *arrays: Array) -> Array:
     """`function(*arrays)`, computed once however often it is read."""
     return function(*arrays)
@@ -159,6 +169,7 @@ def mean_of_nearest(ascending: Sequence[Array], centre: Array, count: int) -> Ar
 # The most rows for a sorting network, which reads the stack once where a sort would copy it, but compiles slowly.
 NETWORK_LIMIT = 32
 
+_MOST_COMPARISONS = 2**21
 
 Rank = int | Array
 
@@ -243,15 +254,27 @@ def part_inside(before: Array, equal: Array, start: Rank, stop: Rank) -> Array:
     return jnp.maximum(inside, 0) / jnp.maximum(equal, 1)
 
 
+def inside_window(values: Array, edges: Sequence[Array], parts: Sequence[Array]) -> Array:
+    """How much of each value lies in a window: all between its `edges`, and on an edge that edge's part."""
+    shares = ((values > edges[0]) & (values < edges[-1])).astype(values.dtype)
+    for edge, part in zip(edges, parts, strict=True):
+        shares = jnp.where(values == edge, part, shares)
+    return shares
+
+
 def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
     """Each value's share of its column's `window_mean`."""
-    values, edges = nan_as_inf(tile), values_at(tile, edge_ranks(start, stop))
-    shares = ((values > edges[0][None]) & (values < edges[-1][None])).astype(tile.dtype)
-    for edge in edges:
-        below, tied = values < edge[None], values == edge[None]
-        part = part_inside(count_rows(below, tile.dtype), count_rows(tied, tile.dtype), start, stop)
-        shares = jnp.where(tied, part[None], shares)
-    return shares / jnp.asarray(stop - start, tile.dtype)
+    values, edges = nan_as_inf(tile), [edge[None] for edge in values_at(tile, edge_ranks(start, stop))]
+    counts = [[count_rows(mask, tile.dtype) for mask in (values < edge, values == edge)] for edge in edges]
+    parts = [part_inside(below, tied, start, stop)[None] for below, tied in counts]
+    return inside_window(values, edges, parts) / jnp.asarray(stop - start, tile.dtype)
+
+
+def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Array:
+    """The sum of each row's `window_shares`, over the columns where `counted` is 1."""
+    return sum_columns(
+        lambda tile, counted: matmul(window_shares(tile, start, stop), counted), shard, counted
+    )
 
 
 def nearest_shares_by(
@@ -278,9 +301,38 @@ def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     return nearest_shares_by(values_at, count_rows, tile, centre, count)
 
 
+def _count_each(masks: Sequence[Array]) -> tuple[Array, ...]:
+    """Counts the true values along the last axis of several masks, in one pass."""
+    ones, zeros = tuple(mask.astype(jnp.int32) for mask in masks), (np.int32(0),) * len(masks)
+    counts: tuple[Array, ...] = lax.reduce(
+        ones, zeros, lambda a, b: tuple(map(operator.add, a, b)), (masks[0].ndim - 1,)
+    )
+    return counts
+
+
+def are_few(scores: Array) -> bool:
+    """Whether `ranks` runs about as fast on these scores as a sort, which takes longer to compile."""
+    return scores.shape[-1] <= 32 or scores.size * scores.shape[-1] <= _MOST_COMPARISONS
+
+
+def ranks(scores: Array) -> Array:
+    """Each score's place in a stable sort along the last axis, from a comparison of every two. NaN comes last."""
+    shape, last = (*scores.shape, scores.shape[-1]), scores.ndim
+    own, other = jnp.broadcast_to(scores[..., None], shape), jnp.broadcast_to(scores[..., None, :], shape)
+    is_earlier = lax.broadcasted_iota(np.int32, shape, last) < lax.broadcasted_iota(np.int32, shape, last - 1)
+    below = (other < own) | ((own != own) & (other == other))
+    tied = is_earlier & ((other == own) | ((own != own) & (other != other)))
+    if shape[-1] <= 32:  # XLA fuses a sum this short into what reads it.
+        return jnp.sum(below | tied, last, jnp.int32)
+    return add_up(_count_each([below, tied]))
+
+
 def kth_lowest(scores: Array, k: int | Array) -> Array:
     """The `k`-th lowest score along the last axis, counted from 1."""
-    return jnp.sort(scores, axis=-1)[..., k - 1]
+    size = scores.shape[-1]
+    if not are_few(scores):
+        return jnp.sort(scores, axis=-1)[..., k - 1]
+    return jnp.sum(jnp.where(ranks(scores) == jnp.clip(k - 1, 0, size - 1), scores, 0), -1, scores.dtype)
 
 
 @jax.custom_jvp
@@ -316,25 +368,24 @@ def products_about(
     return product(jnp.where(columns[0][None] > 0, offsets, 0) if columns else offsets)
 
 
+def median_as_centre(
+    values_at: Callable[[Array, Sequence[Rank]], list[Array]], d: int, count: Rank, origin: bool, tile: Array
+) -> Array:
+    """The lower median of the `count` rows that are present."""
+    (median,) = values_at(tile, [(count - 1) // 2])
+    shared = False if origin else 2 * count_equal(tile, median) > count  # The origin must stay within reach.
+    return as_centre(median, d, shared)
+
+
 def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: bool) -> tuple[Array, Array]:
     """The rows' inner products about a centre that no minority of them can move, and that centre.
 
-    The centre is the coordinate-wise median of the `count` rows that are present. Without centring, a large offset
-    that the rows share would destroy the precision of their distances.
+    The centre is the coordinate-wise median. Without centring, a large offset that the rows share would destroy the
+    precision of their distances.
     """
-    middle = (count - 1) // 2
-
-    def median_as_centre(tile: Array) -> Array:
-        median = values_at(tile, [middle])[0]
-        shared = (
-            False if origin else 2 * count_equal(tile, median) > count
-        )  # The origin must stay within reach.
-        return as_centre(median, shard.d, shared)
-
-    centre = map_columns(median_as_centre, shard)
-    return sum_columns(
-        functools.partial(products_about, self_product, origin), shard, centre, *columns
-    ), centre
+    centre = map_columns(functools.partial(median_as_centre, values_at, shard.d, count, origin), shard)
+    products = functools.partial(products_about, self_product, origin)
+    return sum_columns(products, shard, centre, *columns), centre
 
 
 def weighted_sum(shard: Shard, weights: Array) -> Array:
@@ -351,13 +402,6 @@ _CHUNK = 1024
 def magnitude_keys(values: Array) -> Array:
     """Integer sort keys, which are non-negative and ordered as the magnitudes are. NaN ranks as infinity."""
     return lax.bitcast_convert_type(nan_as_inf(jnp.abs(values)), f"int{jnp.finfo(values.dtype).bits}")
-
-
-def _count_each(masks: list[Array]) -> tuple[Array, ...]:
-    """Counts the true values in each row of each mask. It is a single reduction, so the keys are read once."""
-    ones, zeros = tuple(mask.astype(jnp.int32) for mask in masks), (np.int32(0),) * len(masks)
-    counts: tuple[Array, ...] = lax.reduce(ones, zeros, lambda a, b: tuple(map(operator.add, a, b)), (1,))
-    return counts
 
 
 def digit_counts(block: Array, found: Array, shift: Array) -> tuple[Array, ...]:

@@ -1,86 +1,71 @@
-"""Weighted sums, and inner products about a central row, which is cheaper to find than a coordinate-wise median."""
+"""Weighted sums, and the rows' inner products about a robust centre."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.kernels.cpu.order import kth_lowest
-from jaxrobust.core.kernels.cpu.tiling import Tiles, map_columns, stored, sum_tiles
+from jaxrobust.core.kernels import plain
+from jaxrobust.core.kernels.cpu.order import kth_lowest, values_by_network
+from jaxrobust.core.kernels.cpu.sums import fused_sums
+from jaxrobust.core.kernels.cpu.tiling import Tiles, fused_tiles, map_columns, stored, sum_tiles
 from jaxrobust.core.kernels.plain import as_centre, products_about, self_product
-from jaxrobust.core.kernels.shard import Shard
-from jaxrobust.core.numerics import add_up, distances_from_products, matmul, nan_as_inf, split_rows
+from jaxrobust.core.kernels.shard import Formula, Shard
+from jaxrobust.core.numerics import (
+    add_up,
+    diagonal,
+    distances_from_products,
+    joined,
+    matmul,
+    nan_as_inf,
+    split_rows,
+)
 
-PAIRS_LIMIT = 28  # Up to this many rows, a matrix product is slow, and it computes every pair twice.
-ONE_THREAD_LIMIT = 64  # Up to this many rows, XLA gives the plain product a single thread.
-BLOCKS_FROM = 2**13  # On fewer columns, a second thread does not pay.
+BLOCKS_LIMIT = 160  # With more rows, XLA's own matrix product is faster.
+BLOCKS_FROM = 2**11  # On fewer columns it is as fast, and needs no compilation.
+MEDIAN_LIMIT = (
+    2**21
+)  # Up to this many values, a pass for the median costs less than compiling a search for a row.
 
-_VECTOR = 8  # The columns that one instruction handles.
-_STRETCH = 256  # The columns over which a pair's products are added before the sum is stored.
-_CHAINS = 4  # The number of independent sums, since each addition must wait for the one before it.
-_FEW_COLUMNS = 2 * _STRETCH
-_PAIRS_TILE_VALUES = 2**19
-
-_BLOCKS = (2, 64)  # jax 0.12 splits the first axis among threads, and jax 0.10 the second if it is summed.
-_BLOCK_GRAIN = _VECTOR * math.prod(_BLOCKS)
+_BLOCK = 4  # The rows of a block. The sums for two blocks stay in the registers.
+_STRETCH = 2**11
+_CACHED_VALUES = 2**17
+_CACHE_LINE = 16
 
 
 @jax.jit
-def _products_on_a_ring(rows: Array) -> Array:
-    """For `(stretches, n, columns)` rows, the products x_i x_{(i + s) mod n} for each shift s up to n / 2."""
-    stretches, n, columns = rows.shape
-    shifts = n // 2 + 1
-    # When the n rows are repeated and cut into lines of n + 1, each line starts one row later. That avoids a gather.
-    ring = jnp.broadcast_to(rows[:, None], (stretches, 2 * shifts, n, columns)).reshape(
-        stretches, -1, columns
-    )
-    return rows[:, None] * ring[:, : shifts * (n + 1)].reshape(stretches, shifts, n + 1, columns)[:, :, :n]
-
-
-def _sums_on_a_ring(stretches: Array) -> Array:
-    terms = [_products_on_a_ring(stretches[:, :, at : at + _VECTOR]) for at in range(0, _STRETCH, _VECTOR)]
-    return add_up(add_up(terms[chain::_CHAINS]) for chain in range(_CHAINS))
-
-
-def self_product_by_pairs(tile: Array) -> Array:
-    """Computes each pair of rows once, in unrolled sums that XLA fuses into one loop."""
-    n, width = tile.shape
-    if width < _FEW_COLUMNS:
-        return self_product(tile)
-    # A stretch of columns stays in cache for all pairs.
-    stretches = jnp.pad(tile, [(0, 0), (0, -width % _STRETCH)]).reshape(n, -1, _STRETCH).transpose(1, 0, 2)
-    # Without the barrier, XLA leaves the stretches scattered and reads them slowly.
-    stretches = lax.optimization_barrier(stretches.reshape(-1, _STRETCH)).reshape(-1, n, _STRETCH)
-    # If fused with the reshape below, the loop would lose its innermost axis and not be vectorised with AVX-512.
-    sums = stored(_sums_on_a_ring, stretches)
-    vectors = matmul(jnp.ones(len(sums), tile.dtype), sums.reshape(len(sums), -1))
-    ring = matmul(vectors.reshape(sums.shape[1:]), jnp.ones(_VECTOR, tile.dtype))
-    low, high = np.sort(np.indices((n, n)), axis=0)
-    forwards = high - low <= n // 2
-    return ring[np.where(forwards, high - low, n - high + low), np.where(forwards, low, high)]
-
-
 def self_product_in_blocks(tile: Array) -> Array:
-    """Computes a batch of products over blocks of columns, because XLA splits a batch among threads."""
-    # The columns left over get a plain product, since padding would copy the tile once more.
-    covered = tile.shape[1] // _BLOCK_GRAIN * _BLOCK_GRAIN
-    blocks = tile[:, :covered].reshape(len(tile), *_BLOCKS, covered // math.prod(_BLOCKS))
-    blocks = jnp.moveaxis(blocks, 0, 2)
-    products = lax.dot_general(blocks, blocks, (((3,), (3,)), ((0, 1), (0, 1))), lax.Precision.HIGHEST)
-    return add_up([*jnp.sum(products, axis=1), self_product(tile[:, covered:])])
+    """Computes the products of every two blocks of rows, on one stretch of columns at a time.
 
+    XLA's own product would first copy the tile twice, compute every pair twice, and on few rows use one thread.
+    """
+    n, width = tile.shape
+    if width < BLOCKS_FROM:
+        return self_product(tile)
+    height, stretches = min(_BLOCK, n), -(-width // min(_STRETCH, _CACHED_VALUES // n))
+    length = width // stretches // _CACHE_LINE * _CACHE_LINE
+    tops = np.minimum(np.arange(0, n, height), n - height)  # The last block may overlap the one before it.
+    pairs, starts = np.stack(np.triu_indices(len(tops)), axis=1), length * np.arange(width // length)
+    corners = np.stack(np.broadcast_arrays(tops[pairs], starts[:, None, None]), axis=-1).reshape(-1, 2, 2)
+    axes = lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0, 1))
+    left, right = (
+        jnp.split(lax.gather(tile, side, axes, (height, length), mode="promise_in_bounds"), height, axis=1)
+        for side in corners.astype(np.int32).swapaxes(0, 1)
+    )
+    sums = fused_sums([first * second for first in left for second in right], (1, 2))
+    sums = jnp.sum(lax.concatenate(sums, 0).reshape(height, height, len(starts), len(pairs)), axis=2)
 
-def method(n: int, width: int) -> tuple[Callable[[Array], Array], Tiles]:
-    """The fastest product for a stack of this shape, and the tiles to run it on."""
-    if n <= PAIRS_LIMIT:
-        return self_product_by_pairs, Tiles(max(_PAIRS_TILE_VALUES // n, _FEW_COLUMNS), grain=_STRETCH)
-    if n <= ONE_THREAD_LIMIT and width >= BLOCKS_FROM:
-        return self_product_in_blocks, Tiles(2**14, grain=_BLOCK_GRAIN)
-    return self_product, Tiles(4048)
+    place = np.zeros((len(tops), len(tops)), np.int32)
+    place[tuple(pairs.T)] = np.arange(len(pairs))
+    low, high = np.sort(np.indices((n, n)), axis=0)
+    first, second = low // height, high // height
+    found = np.ravel_multi_index((low - tops[first], high - tops[second], place[first, second]), sums.shape)
+    return jnp.take(sums.ravel(), found.astype(np.int32), mode="clip") + self_product(
+        tile[:, len(starts) * length :]
+    )
 
 
 _UNROLL_LIMIT = 32  # Up to this many rows, a weighted sum is fastest when it is unrolled.
@@ -104,34 +89,35 @@ def weighted_sum(shard: Shard, weights: Array) -> Array:
 def _row_as_centre(shard: Shard, index: Array, shared: Array) -> Array:
     mixing = shard.mixing
     if mixing is None or not mixing.is_product:
-        row = map_columns(lambda tile: tile[index], shard, elementwise=True)
-    else:
-        chosen = jax.nn.one_hot(index, shard.n, dtype=shard.dtype)
-        row = weighted_sum(shard._replace(mixing=None), mixing.of_stored_rows(chosen))
+        return map_columns(lambda tile: as_centre(tile[index], shard.d, shared), shard, elementwise=True)
+    chosen = jax.nn.one_hot(index, shard.n, dtype=shard.dtype)
+    row = weighted_sum(shard._replace(mixing=None), mixing.of_stored_rows(chosen))
     return as_centre(row, shard.d, shared)
 
 
 def _central_in_a_sample(shard: Shard, count: int | Array) -> Array:
     """The row nearest the median in a few evenly spaced columns of the largest leaf."""
     block = max(shard.blocks, key=lambda block: block.shape[1])
-    sample = shard.read(block[:, :: max(1, block.shape[1] // _SAMPLE_COLUMNS)])
+    sample = shard.read(block[:, :: max(1, -(-block.shape[1] // _SAMPLE_COLUMNS))])
     median = kth_lowest(sample.T, (count + 1) // 2)
     return jnp.argmin(nan_as_inf(jnp.sum(jnp.abs(sample - median[None]), axis=1)))
 
 
 def _better_centre(matrix: Array, index: Array) -> Array:
     """A row that is much nearer to a majority than row `index`, the centre of `matrix`, is. If none is, `index`."""
-    squares = nan_as_inf(jnp.diagonal(matrix))
+    squares = nan_as_inf(diagonal(matrix))
     valid = jnp.isfinite(squares)
     half = jnp.sum(valid) // 2
-    near = jnp.sort(squares)[half] / _OFF_CENTRE
+    near = kth_lowest(squares, half + 1) / _OFF_CENTRE
     distances = distances_from_products(matrix, valid)
     better = valid & (jnp.sum(distances < near, axis=1) > half)
     crowding = jnp.mean(jnp.minimum(distances / near, 1), axis=1)
     return jnp.where(better.any(), jnp.argmin(jnp.where(better, crowding, jnp.inf)), index)
 
 
-def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: bool) -> tuple[Array, Array]:
+def _about_a_row(
+    formula: Formula, shard: Shard, columns: Sequence[Array], count: int | Array, origin: bool
+) -> tuple[Array, Array]:
     """The rows' inner products about a row that lies among the majority, and that row.
 
     A sample of columns nearly always finds such a row. If attackers have fooled the sample, the products reveal it
@@ -139,13 +125,15 @@ def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: 
     values that the row may have, and another pass leaves those out of the centre.
     """
     n = shard.n
-    product, tiles = method(n + origin, shard.width)
-    formula = functools.partial(products_about, product, origin)
+    tiles = fused_tiles(shard, copies=origin) if n <= BLOCKS_LIMIT else Tiles(4048)
 
     def another_pass(state: tuple[Array, ...]) -> tuple[Array, ...]:
         passes, _, index, shared, _ = state
-        matrix = sum_tiles(formula, shard, [_row_as_centre(shard, index, shared), *columns], tiles)
-        overflowed = shared & (2 * jnp.sum(jnp.isfinite(jnp.diagonal(matrix)[:n]), dtype=jnp.int32) <= count)
+        # Without the barrier, XLA would move the casting and scaling out of the loop, and store the whole stack.
+        blocks, mixing, index = lax.optimization_barrier((shard.blocks, shard.mixing, index))
+        own = shard._replace(blocks=blocks, mixing=mixing)
+        matrix = sum_tiles(formula, own, [_row_as_centre(own, index, shared), *columns], tiles)
+        overflowed = shared & (2 * jnp.sum(jnp.isfinite(diagonal(matrix)[:n]), dtype=jnp.int32) <= count)
         better = jnp.where(overflowed, index, _better_centre(matrix[:n, :n], index))
         return passes + 1, jnp.where(overflowed, -1, index), better, shared & ~overflowed, matrix
 
@@ -157,3 +145,14 @@ def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: 
         lambda state: ((state[0] < n) | (state[1] < 0)) & (state[1] != state[2]), another_pass, start
     )
     return matrix, _row_as_centre(shard, index, shared)
+
+
+def centred_products(shard: Shard, *columns: Array, count: int | Array, origin: bool) -> tuple[Array, Array]:
+    product = self_product_in_blocks if shard.n <= BLOCKS_LIMIT else self_product
+    formula = functools.partial(products_about, product, origin)
+    if shard.n > plain.NETWORK_LIMIT or len(shard.blocks[0]) * shard.width > MEDIAN_LIMIT:
+        return _about_a_row(formula, shard, columns, count, origin)
+    median = functools.partial(plain.median_as_centre, values_by_network, shard.d, count, origin)
+    block = joined(shard.blocks, shard.dtype)
+    centre = stored(lambda block: median(shard.read(block)), block)
+    return formula(shard.read(block), centre, *columns), centre

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxrobust.core.kernels import plain
-from jaxrobust.core.kernels.cpu.tiling import map_columns, stored
+from jaxrobust.core.kernels.cpu.sums import sum_terms
+from jaxrobust.core.kernels.cpu.tiling import cached_tiles, fused_tiles, map_columns, stored, sum_tiles
 from jaxrobust.core.kernels.plain import Rank
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import (
@@ -79,8 +79,7 @@ def values_by_bisection(tile: Array, ranks: Sequence[int | Array]) -> Array:
 
 NETWORK_LIMIT = 64  # Beyond this many rows, a network's compile time grows steeply.
 
-_SORT_LIMIT = 32  # Up to this n, sorting an n x n matrix of scores is faster than bisection.
-_FEW_SCORES = 2**12  # Up to this length, sorting one vector is faster.
+_SORT_LIMIT = 2**12  # Up to this length, sorting one vector is faster than bisection.
 
 
 def _exchange(first: Array, second: Array) -> tuple[Array, Array]:
@@ -141,58 +140,61 @@ def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
     return map_columns(by_network, shard, centre, elementwise=isinstance(count, int), evenly=True)
 
 
+def values_by_network(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
+    ascending = plain.sorted_rows(_exchange, tile)
+    return [plain.mean_of_window(ascending, rank, rank + 1) for rank in ranks]
+
+
 def _values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
     if len(tile) > NETWORK_LIMIT:
         return list(values_by_bisection(tile, ranks))
     return [stored(functools.partial(_window_by_network, rank, rank + 1), tile) for rank in ranks]
 
 
-def _count(compare: Callable[[Array, Array], Array], tile: Array, edge: Array) -> Array:
-    """In each column, the number of values for which `compare(value, edge)` is true."""
-    if len(tile) > NETWORK_LIMIT:
-        return count_rows(compare(nan_as_inf(tile), edge[None]), tile.dtype)
-    # Row by row, XLA makes it one loop and stores no mask.
-    return add_up(compare(nan_as_inf(row), edge).astype(tile.dtype) for row in split_rows(tile))
+def _part_at(start: Rank, stop: Rank, edge: Array, tile: Array) -> Array:
+    """In each column, the part of the values equal to `edge` that lies in the window."""
+
+    def count(compare: Callable[[Array, Array], Array]) -> Array:
+        if len(tile) > NETWORK_LIMIT:
+            return count_rows(compare(nan_as_inf(tile), edge[None]), tile.dtype)
+        # Row by row, XLA makes it one loop and stores no mask.
+        return add_up(compare(nan_as_inf(row), edge).astype(tile.dtype) for row in split_rows(tile))
+
+    return plain.part_inside(count(jnp.less), count(jnp.equal), start, stop)
+
+
+def _edges_and_parts(tile: Array, start: Rank, stop: Rank) -> list[Array]:
+    edges = _values_at(tile, plain.edge_ranks(start, stop))
+    return edges + [_part_at(start, stop, edge, tile) for edge in edges]
+
+
+def _inside_window(tile: Array, *edges_and_parts: Array) -> Array:
+    lines, half = [vector[None] for vector in edges_and_parts], len(edges_and_parts) // 2
+    return plain.inside_window(nan_as_inf(tile), lines[:half], lines[half:])
 
 
 def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
-    def part_at(tile: Array, edge: Array) -> Array:
-        return plain.part_inside(_count(jnp.less, tile, edge), _count(jnp.equal, tile, edge), start, stop)
+    return _inside_window(tile, *_edges_and_parts(tile, start, stop)) / jnp.asarray(stop - start, tile.dtype)
 
-    values, edges = nan_as_inf(tile), _values_at(tile, plain.edge_ranks(start, stop))
-    shares = ((values > edges[0][None]) & (values < edges[-1][None])).astype(tile.dtype)
-    for edge in edges:
-        shares = jnp.where(values == edge[None], stored(part_at, tile, edge)[None], shares)
-    return shares / jnp.asarray(stop - start, tile.dtype)
+
+def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Array:
+    def term(tile: Array, counted: Array, *edges_and_parts: Array) -> Array:
+        return counted[None] * _inside_window(tile, *edges_and_parts)
+
+    def of_tile(tile: Array, counted: Array) -> Array:
+        return sum_terms(term, tile, counted, *_edges_and_parts(tile, start, stop))
+
+    tiles = cached_tiles(shard) if shard.n > NETWORK_LIMIT else fused_tiles(shard, copies=True)
+    return sum_tiles(of_tile, shard, [counted], tiles) / jnp.asarray(stop - start, shard.dtype)
 
 
 def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     return plain.nearest_shares_by(_values_at, count_rows, tile, centre, count)
 
 
-def _kth_by_bisection(scores: Array, k: int | Array) -> Array:
-    return values_by_bisection(scores.reshape(-1, scores.shape[-1]).T, [k - 1]).reshape(scores.shape[:-1])
-
-
-@jax.custom_batching.custom_vmap
-def _kth_of_few(scores: Array, k: Array) -> Array:
-    return plain.kth_lowest(scores, k)
-
-
-@_kth_of_few.def_vmap
-def _kth_of_a_batch(size: int, batched: list[bool], scores: Array, k: Array) -> tuple[Array, bool]:
-    """Under vmap, as over the groups of GAS, one bisection is faster than many small sorts."""
-    if batched[1] or scores.size <= _FEW_SCORES:
-        return jax.vmap(plain.kth_lowest, tuple(0 if own else None for own in batched))(scores, k), True
-    found = _kth_by_bisection(scores, k)
-    return jnp.where(jnp.sum(~jnp.isnan(scores), axis=-1) < k, jnp.nan, found), True  # A sort puts NaN last.
-
-
 def kth_lowest(scores: Array, k: int | Array) -> Array:
-    if scores.ndim == 2 and scores.shape[1] > _SORT_LIMIT:
+    if scores.ndim == 2 and not plain.are_few(scores):
         return values_by_bisection(scores.T, [k - 1])[0]
-    if scores.ndim == 1 and len(scores) > _FEW_SCORES:
+    if scores.ndim == 1 and len(scores) > _SORT_LIMIT:
         return values_by_bisection(scores[:, None], [k - 1])[0, 0]
-    if scores.ndim == 2 and jnp.issubdtype(scores.dtype, jnp.floating):
-        return jnp.asarray(_kth_of_few(scores, jnp.asarray(k)))
     return plain.kth_lowest(scores, k)

@@ -68,6 +68,7 @@ _CACHE_LINE = 16  # In float32 values.
 _FEW_VALUES = 2**14
 _TILE_VALUES = 2**18
 _SLAB_VALUES = 2**20
+_UNCOPIED_VALUES = 2**24  # This bounds the memory, should XLA store such a tile after all.
 _LARGE_LEAF_VALUES = 2**21
 _LARGE_LEAF_SHARE = 0.1
 _FUSION_LIMIT = 15  # With more rows, a fused loop would read an array so often that XLA stores it instead.
@@ -262,8 +263,15 @@ def _run(
     return _large_leaves_apart(on_block, add, shard.dtype, blocks, vectors)
 
 
-def _cached_tiles(shard: Shard) -> Tiles:
+def cached_tiles(shard: Shard) -> Tiles:
     return Tiles(max(256, _TILE_VALUES // max(shard.n, len(shard.blocks[0]))))
+
+
+def fused_tiles(shard: Shard, copies: bool = False) -> Tiles:
+    """The tiles for a formula that reads the stack in place, unless it `copies` it or the mixing has to."""
+    copies = copies or (shard.mixing is not None and shard.mixing.matrix.ndim == 2)
+    values = _SLAB_VALUES if copies else _UNCOPIED_VALUES
+    return Tiles(max(256, values // max(shard.n, len(shard.blocks[0]))))
 
 
 def map_columns(
@@ -272,7 +280,7 @@ def map_columns(
     """`evenly` suits an elementwise formula without a matrix product, which would copy the columns that it gets."""
     fuses = shard.mixing is None or max(shard.mixing.matrix.shape) <= _FUSION_LIMIT
     return _run(
-        formula, shard, vectors, None if elementwise and fuses else _cached_tiles(shard), False, evenly
+        formula, shard, vectors, None if elementwise and fuses else cached_tiles(shard), False, evenly
     )
 
 
@@ -281,4 +289,4 @@ def sum_tiles(formula: Formula, shard: Shard, vectors: Sequence[Array], tiles: T
 
 
 def sum_columns(formula: Formula, shard: Shard, *vectors: Array) -> Array:
-    return sum_tiles(formula, shard, vectors, _cached_tiles(shard))
+    return sum_tiles(formula, shard, vectors, cached_tiles(shard))

@@ -1,4 +1,4 @@
-"""Each recent rule beside its straightforward torch or NumPy form."""
+"""Rules beside the straightforward form that one would write in torch from their papers."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ N, D, F = 25, 431_080, 5
 def run(only) -> list[str]:
     """Prints a table, and returns the rules whose two answers differ."""
     if not peers.installed("torch"):
-        print("\nThe recent rules are compared with torch, which is not installed.")
+        print("\nThese rules are compared with torch, which is not installed.")
         return []
     import torch
 
@@ -22,7 +22,12 @@ def run(only) -> list[str]:
     stack, disagreements = random_stack(N, D), []
     tensor = torch.from_numpy(np.array(stack))
     heading(
-        f"Recent rules at n={N}, d={D:,}, f={F}", "Rule", "ms", "Compile s", "Straightforward ms", "Speed-up"
+        f"Rules beside their paper's form in torch, at n={N}, d={D:,}, f={F}",
+        "Rule",
+        "ms",
+        "Compile s",
+        "Straightforward ms",
+        "Speed-up",
     )
     cases = torch_distance_rules.cases(N, D, F) | torch_sign_rules.cases(N, D, F)
     for name, (stage, straightforward) in cases.items():
