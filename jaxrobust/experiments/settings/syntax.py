@@ -1,6 +1,7 @@
 """The stage syntax: `name:key=value:key=value`, with commas between stages and `rule=(...)` around a base rule."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -25,7 +26,12 @@ class StageText(NamedTuple):
 
 
 def parse_chain(text: str) -> list[StageText]:
-    return [_parse(part, text) for part in _split(text, ",")]
+    return [StageText(name, dict(arguments)) for name, arguments in _parsed(text)]
+
+
+@functools.lru_cache(maxsize=1024)  # Each run of a sweep asks a hundred times.
+def _parsed(text: str) -> tuple[StageText, ...]:
+    return tuple(_parse(part, text) for part in _split(text, ","))
 
 
 def map_stages(chain: str, change: Callable[[StageText], StageText]) -> str:

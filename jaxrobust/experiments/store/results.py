@@ -1,9 +1,11 @@
 """Reads what runs and sweeps have written, and keeps a sweep's results.csv."""
 
+import contextlib
 import csv
 import dataclasses
 import functools
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -210,7 +212,6 @@ class ResultsTable:
 
     def __init__(self, out: Path, order: Sequence[str]) -> None:
         self._out, self._order = out, order
-        self._is_written = False
 
     def write(self) -> None:
         """Write a row for each finished run in the folder, including those of other shards and earlier grids."""
@@ -223,11 +224,10 @@ class ResultsTable:
             )
             if rows := _rows(folders):
                 storage.write_csv(self._out / storage.RESULTS_FILE, rows)
-                self._is_written = True
 
     def add(self, folders: Sequence[Path]) -> None:
         """Append the rows of runs that have just finished. The whole table is written only if it has to be."""
-        if not (self._is_written and self._append(_rows(folders))):
+        if not self._append(_rows(folders)):
             self.write()
 
     def _append(self, rows: Sequence[dict[str, Any]]) -> bool:
@@ -243,8 +243,24 @@ class ResultsTable:
         return True
 
 
+def _last_of(folder: Path) -> StoredRun:
+    """The run with only its last metrics. Each of a process's sweeps lists the folder, but reads only what is new."""
+    stamps = []
+    for name in (storage.CONFIG_FILE, storage.PROGRESS_FILE, *storage.TABLES):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(f"{folder}/{name}")  # noqa: PTH116  pathlib would take longer than the call.
+            stamps.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
+    return _read_last(folder, *stamps)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _read_last(folder: Path, *stamps: object) -> StoredRun:
+    run = read_run(folder)
+    return dataclasses.replace(run, metrics=run.metrics[-1:])
+
+
 def _rows(folders: Sequence[Path]) -> list[dict[str, Any]]:
-    runs = with_staleness([run for run in map(read_run, folders) if run.has_ended])
+    runs = with_staleness([run for run in map(_last_of, folders) if run.has_ended])
     any_stale = any(run.stale for run in runs)
     return [
         {key: run.config.get(key) for key in ("run_id", *SETTINGS)}

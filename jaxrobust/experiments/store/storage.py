@@ -34,8 +34,9 @@ CLEAN_FOLDER = "before_attack"
 RUNS_FOLDER = "runs"
 PARTIAL_SUFFIX = ".partial"
 
+TABLES = (METRICS_FILE, WEIGHTS_FILE, ROUNDS_FILE)
 NOT_SETTINGS = ("format_version", "run_id", "versions", "score", "titles", "hashed")
-_ALWAYS_STORED = ("rule", "attack", "seed")  # A config that lacks one of these is damaged.
+_ALWAYS_STORED = {"rule", "attack", "seed"}  # A config that lacks one of these is damaged.
 
 # Where a spreadsheet would see a formula begin. In some languages it also splits a line at semicolons or tabs.
 _BEFORE_FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t]))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
@@ -227,9 +228,8 @@ def read_config_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise Damaged(f"{path} is damaged ({error}); restore it or use another folder") from None
     config = migration.upgraded(config)
-    return config | {
-        name: value for name, value in DEFAULTS.items() if name not in (*config, *_ALWAYS_STORED)
-    }
+    lacking = DEFAULTS.keys() - config.keys() - _ALWAYS_STORED
+    return config | {name: value for name, value in DEFAULTS.items() if name in lacking}
 
 
 def is_known(version: Any) -> bool:
