@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import io
 import random
 import time
 from collections import Counter, defaultdict
@@ -20,18 +21,13 @@ from jaxrobust.core.components.checks import check_real
 from jaxrobust.core.components.component import Component, needed, parts
 from jaxrobust.core.components.keywords import check_key
 from jaxrobust.core.components.stages import Stage
-from jaxrobust.integrations.model_rule import (
-    STATISTICS,
-    Model,
-    ModelRule,
-    conformed,
-    select_arrays,
-    stays_finite,
-)
+from jaxrobust.integrations.deltas import STATISTICS, Model, conformed, select_arrays, stays_finite
+from jaxrobust.integrations.model_rule import ModelRule
 
 try:
     from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
     from flwr.common import log
+    from flwr.common.constant import SType
     from flwr.serverapp import Grid
     from flwr.serverapp.strategy import FedAvg, Result
 except ModuleNotFoundError as error:
@@ -166,7 +162,7 @@ class RobustStrategy(FedAvg):
         if messages:
             more = self._further_nodes({message.metadata.dst_node_id for message in messages}, grid)
             messages += self._construct_messages(messages[0].content, more, MessageType.TRAIN)
-        self._rule.enrol(sorted(grid.get_node_ids()))
+        self._rule.memory.enrol(sorted(grid.get_node_ids()))
         return messages
 
     def aggregate_train(
@@ -188,12 +184,12 @@ class RobustStrategy(FedAvg):
             return _skipped(server_round, f"the trusted node {self._trusted_node} sent no model")
         if len(contents) < (needed := self._needed(len(contents))):
             return _skipped(server_round, f"{len(contents)} nodes replied, and the rule needs {needed}")
-        model = self._rule.step(
+        key = None if self._key is None else jax.random.fold_in(self._key, server_round)
+        model, _ = self._rule.step(
             self._model,
             self._in_rows(list(contents), models),
+            {"key": key} | self._rule.if_needed(round_index=np.int32(server_round - 1)),
             server_model=self._server_model(next(iter(models.values()))),
-            key=None if self._key is None else jax.random.fold_in(self._key, server_round),
-            **self._rule.if_needed(round_index=np.int32(server_round - 1)),
         )
         if model is None:
             return _skipped(server_round, "the rule skipped it")
@@ -301,11 +297,26 @@ class RobustStrategy(FedAvg):
 
 
 def _decoded(record: ArrayRecord) -> Model:
-    arrays = {name: array.numpy() for name, array in record.items()}
-    for name, array in arrays.items():
-        if array.dtype.kind == "V":  # NumPy's format keeps only bfloat16's width, and Flower notes its name.
-            arrays[name] = array.view(jnp.dtype(record[name].dtype))
-    return arrays
+    return {name: _array(array) for name, array in record.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """How NumPy's format begins for such an array."""
+    fields = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), fields)
+    return file.getvalue()
+
+
+def _array(array: Array) -> np.ndarray:
+    """Reads the usual arrays in place. Parsing and copying them takes longer than a rule."""
+    if array.stype == SType.NUMPY and array.dtype in ("float16", "float32", "float64", "int64"):
+        header = _header(array.dtype, tuple(array.shape))
+        if array.data.startswith(header):
+            return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(array.shape)
+    values: np.ndarray = array.numpy()
+    # NumPy's format keeps only bfloat16's width, and Flower notes its name.
+    return values.view(jnp.dtype(array.dtype)) if values.dtype.kind == "V" else values
 
 
 def _record(model: Model) -> ArrayRecord:

@@ -1,135 +1,169 @@
-"""Applying a rule to whole models, which the Flower strategy and the state dict functions share.
+"""Applying a rule to whole models, which the Flower strategy and the state dict functions share."""
 
-A model holds more than its parameters. Counters, BatchNorm statistics and masks must bypass the rule.
-"""
-
+import copy
+import functools
+import itertools
 import os
-import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.components.adapters import as_rule, asked_for, name_of
+from jaxrobust.core.components.adapters import Adapter, as_rule, asked_for, name_of
 from jaxrobust.core.components.checks import check_real
-from jaxrobust.core.components.component import having, needed
-from jaxrobust.core.components.running import NOT_ONE_UPDATE
-from jaxrobust.core.numerics import HUGE
-
-Model = dict[str, np.ndarray]
-
-
-def conformed(model: Model, arrays: Model) -> Model:
-    """Casts `arrays` to the model's dtypes. They may be a subset of its arrays, but must match in name and shape."""
-    result = {}
-    for name, array in arrays.items():
-        if name not in model:
-            raise ValueError(f"it has the array {name!r}, which the global model lacks")
-        expected = model[name]
-        if array.shape != expected.shape:
-            raise ValueError(f"{name!r} has the shape {array.shape}, not {expected.shape}")
-        is_real = _holds_floats(array) or array.dtype.kind in "biu"
-        if not (
-            is_real if _holds_floats(expected) else np.can_cast(array.dtype, expected.dtype, "same_kind")
-        ):
-            raise ValueError(f"{name!r} holds {array.dtype}, not {expected.dtype}")
-        with np.errstate(over="ignore"):
-            result[name] = array.astype(expected.dtype, copy=False)
-        if expected.dtype.kind in "iu" and not np.array_equal(result[name], array):
-            raise ValueError(f"{name!r} holds a number that does not fit {expected.dtype}")
-    if not result:
-        raise ValueError("it holds no array")
-    return result
-
-
-def select_arrays(arrays: Model, names: Collection[str]) -> Model:
-    """The arrays with these names, all of which must be there."""
-    if missing := sorted(set(names) - arrays.keys()):
-        raise ValueError(f"it lacks the array {missing[0]!r}, which other clients train")
-    return {name: arrays[name] for name in names}
-
-
-def stays_finite(old: Model, new: Model) -> bool:
-    return not any(np.any(np.isfinite(value) & ~np.isfinite(new[name])) for name, value in old.items())
-
-
-def _array_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    return {name: value.shape for name, value in model.items()}
-
-
-def _lower_median(models: Sequence[Model], name: str) -> np.ndarray:
-    """The lower median, which is one of the clients' own values, so that a counter stays whole. NaN ranks highest."""
-    values = np.stack([model[name] for model in models])
-    ranked = np.sort(_widened(values) if _holds_floats(values) else values, axis=0)
-    return np.asarray(ranked[(len(values) - 1) // 2], values.dtype)
-
-
-def _delta(model: Model | None, params: Model) -> Model:
-    """The model minus `params`. NumPy subtracts them, so that a float64 model's small steps survive jax's float32."""
-    if model is None:
-        return {name: np.full_like(_widened(old), np.nan) for name, old in params.items()}
-    with np.errstate(over="ignore", invalid="ignore"):
-        return {
-            name: np.where(np.isfinite(old), _widened(model[name]) - _widened(old), 0)
-            for name, old in params.items()
-        }
-
-
-def _stack_like(params: Mapping[str, Any], *count: int) -> dict[str, jax.ShapeDtypeStruct]:
-    return {
-        name: jax.ShapeDtypeStruct((*count, *value.shape), jax.dtypes.canonicalize_dtype(_wide(value.dtype)))
-        for name, value in params.items()
-    }
-
-
-def _holds_floats(array: np.ndarray) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)  # NumPy's own test does not know bfloat16.
-
-
-def _is_complex(array: np.ndarray) -> bool:
-    return array.dtype.kind == "c"
-
-
-def _as_reals(model: Model) -> Model:
-    """Turns complex arrays into pairs of real numbers, which a rule can aggregate."""
-    return {
-        name: np.stack([value.real, value.imag], axis=-1) if _is_complex(value) else value
-        for name, value in model.items()
-    }
-
-
-def _from_reals(reals: Model, like: Model) -> Model:
-    return reals | {
-        name: np.ascontiguousarray(reals[name]).view(old.dtype)[..., 0]
-        for name, old in like.items()
-        if _is_complex(old)
-    }
-
-
-def _wide(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(_wide(array.dtype), copy=False)
-
-
-def _is_masked(array: np.ndarray) -> np.ndarray:
-    """Marks the entries that are NaN, infinite or huge, as those of an attention mask are."""
-    return np.asarray(~(np.abs(_widened(array)) < HUGE))
-
+from jaxrobust.core.components.component import compiled, contains, declared, having, needed, parts
+from jaxrobust.core.components.keywords import as_weights, checked_keywords, holds_user_component
+from jaxrobust.core.components.running import NOT_ONE_UPDATE, Info, result_of, run_step
+from jaxrobust.core.components.stages import Stage
+from jaxrobust.core.stack.layout import Layout, PyTree
+from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.stack.tensors import to_numpy
+from jaxrobust.integrations.deltas import Deltas, Model, checked_statistics, layout_of, stays_finite
 
 # JAX would otherwise take 75% of a GPU's memory at once, and leave none for torch clients on the same card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-STATISTICS = ("running_mean", "running_var", "batch_stats", "moving_mean", "moving_variance")
 _MOST_CLIENTS = 4096  # If a rule refuses every number of clients up to this one, the number is not the cause.
+
+# Each number of rows needs its own compilation, so a stack is filled up with absent rows. These are the numbers of
+# clients that people choose, and those at which the kernels change their method.
+_CAPACITIES = (5, 10, 20, 32, 50, 64, 100, 128)
+_MOST_PADDED_VALUES = (
+    2**27
+)  # On more, the absent rows would soon cost more than the compilations that they save.
+
+_OF_NO_LAYER = {"key", "weights", "round_index", "trusted"}  # The keywords that suit a flattened stack too.
+
+_FORMAT = 1
+
+
+def _capacity(rows: int) -> int:
+    return next((capacity for capacity in _CAPACITIES if capacity >= rows), rows + -rows % 64)
+
+
+class Memory:
+    """The state of a rule or an attack between rounds, and each client's row in it."""
+
+    def __init__(self, component: Any, warn: Callable[[str], None]) -> None:
+        self._component, self._warn = component, warn
+        self._rows: dict[Hashable, int] = {}
+        self._layout: Layout | None = None
+        self._state: PyTree = None
+        self._population = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def copy(self) -> "Memory":
+        other = copy.copy(self)
+        other._rows = dict(self._rows)
+        return other
+
+    def enrol(self, clients: Iterable[Hashable]) -> list[int]:
+        """Returns each client's row in the state, and assigns a new row to each new client."""
+        return [self._rows.setdefault(client, len(self._rows)) for client in clients]
+
+    def recall(self, layout: Layout, population: int) -> PyTree:
+        """The state for at least this many clients, with fresh rows for those that have joined since the last round."""
+        known = self._layout
+        fits = known is not None and (known.treedef, known.shapes) == (layout.treedef, layout.shapes)
+        if fits and population <= self._population:
+            return self._state
+        fresh = self._component.initial_state(layout, max(population, self._population))
+        if fits:
+            return jax.tree.map(
+                lambda old, new: old if old.shape == new.shape else new.at[: len(old)].set(old),
+                self._state,
+                fresh,
+            )
+        if known is not None and jax.tree.leaves(fresh):
+            self._warn("The clients now train other arrays than before, so the rule's memory starts anew")
+        return fresh
+
+    def keep(self, state: PyTree, layout: Layout, population: int) -> None:
+        self._state, self._layout, self._population = state, layout, max(population, self._population)
+
+    def _stages(self) -> list[str]:
+        return list(map(name_of, parts(self._component)))
+
+    def saved(self) -> dict[str, Any]:
+        """A copy that holds only NumPy arrays, the clients' ids and Python's own types."""
+        layout = self._layout or layout_of({}, ())
+        names = layout.treedef.unflatten(range(len(layout.shapes)))
+        leaves = jax.tree.leaves(self._state)
+        return {
+            "format": _FORMAT,
+            "stages": self._stages(),
+            "clients": list(self._rows),
+            "population": self._population,
+            "shapes": {name: list(layout.shapes[i]) for name, i in names.items()},
+            "dtypes": [dtype.name for dtype in layout.dtypes],
+            "arrays": [np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for leaf in leaves],
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        if not isinstance(saved, Mapping) or "format" not in saved:
+            raise TypeError("this is no saved state; pass what state_dict() returned")
+        if saved["format"] != _FORMAT:
+            raise ValueError(f"the state has format {saved['format']}, not {_FORMAT}; upgrade jaxrobust")
+        if list(saved["stages"]) != self._stages():
+            raise ValueError(
+                f"the state is that of {', '.join(saved['stages'])}, not of {', '.join(self._stages())}; "
+                "load it into the stages that it was saved from"
+            )
+        layout = (
+            layout_of(dict(sorted(saved["shapes"].items())), saved["dtypes"]) if saved["shapes"] else None
+        )
+        fresh = layout and self._component.initial_state(layout, saved["population"])
+        leaves, treedef = jax.tree.flatten(fresh)
+        arrays = list(map(_as_leaf, saved["arrays"], leaves))
+        if len(saved["arrays"]) != len(leaves) or list(map(np.shape, arrays)) != list(map(np.shape, leaves)):
+            raise ValueError(
+                "the state has other shapes than these stages keep; give them their former arguments"
+            )
+        self._state, self._layout, self._population = treedef.unflatten(arrays), layout, saved["population"]
+        self._rows = {client: row for row, client in enumerate(saved["clients"])}
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+def _as_leaf(saved: Any, like: Any) -> jax.Array:
+    values = np.array(to_numpy(saved))  # The caller may overwrite what it has loaded.
+    if _is_key(like):
+        return jax.random.wrap_key_data(jnp.asarray(values), impl=jax.random.key_impl(like))
+    return jnp.asarray(values, jnp.result_type(like))
 
 
 def _moved(params: Model, server_lr: float, update: Model) -> Model:
     return {name: value + server_lr * update[name] for name, value in params.items()}
+
+
+def model_keywords(
+    stages: Any, deltas: Deltas, server_model: Model | None, server_lr: float, given: dict[str, Any]
+) -> dict[str, Any]:
+    """The given keywords, and those that the stages may read of the global model and the server's."""
+    keywords = {name: value for name, value in given.items() if value is not None}
+    if {"params", "apply_update"} & declared(stages) or holds_user_component(stages):
+        keywords["params"] = deltas.finite_params()
+    if server_model is not None:
+        keywords["server_update"] = deltas.of(server_model)
+    if "apply_update" in asked_for(stages):
+        keywords.setdefault("apply_update", jax.tree_util.Partial(_moved, keywords["params"], server_lr))
+    return keywords
+
+
+@functools.partial(compiled, quick=True)
+def _step(stack: PyTree, rule: Stage, state: PyTree, keywords: dict[str, Any], wanted: Info | None) -> Any:
+    """A step with its whole `info` or, if `wanted` is None, without the passes over the stack that this takes."""
+    outcome = run_step(Rows.of(stack), rule, state, keywords)
+    if outcome.update is None:
+        raise TypeError(NOT_ONE_UPDATE)
+    skipped = {"skipped": outcome.info.get("skipped", False)}
+    return result_of(outcome), outcome.state, skipped if wanted is None else outcome.info | skipped
 
 
 class ModelRule:
@@ -143,104 +177,107 @@ class ModelRule:
         statistics: str | Sequence[str],
         warn: Callable[[str], None],
     ) -> None:
-        if server_lr is None or statistics is None:
-            raise TypeError(f"{owner} needs a value for server_lr and statistics, not None; pass 1.0 or ()")
+        if server_lr is None:
+            raise TypeError(f"{owner} needs a value for server_lr, not None; pass 1.0")
         check_real(owner, "server_lr", server_lr, above=0, below=np.inf)
-        self.rule, self._server_lr, self._warn = as_rule(rule), server_lr, warn
+        self.rule, self.server_lr, self._warn = as_rule(rule), server_lr, functools.cache(warn)
         if server_lr != 1 and (found := having(self.rule, "takes_deltas")):
             raise ValueError(
                 f"the result of {name_of(found[0])} must be added to the model as it is, so {owner} needs server_lr=1.0"
             )
-        self._statistics = (statistics,) if isinstance(statistics, str) else tuple(statistics)
-        if not all(isinstance(part, str) for part in self._statistics):
-            raise TypeError(f"{owner} needs names for statistics, got {statistics!r}; write 3 as '3'")
-        self._rows: dict[Hashable, int] = {}
-        self._state: Any = None
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._said: set[str] = set()
+        self.statistics = checked_statistics(owner, statistics)
+        self.memory = Memory(self.rule, warn)
+        # The tests hold the library's own stages to the same result with absent rows, and on a flattened stack.
+        self._is_built_in = not holds_user_component(self.rule) and not contains(self.rule, Adapter)
+        self._accepted = _MOST_CLIENTS + 1
 
     def if_needed(self, **keywords: Any) -> dict[str, Any]:
         return {name: value for name, value in keywords.items() if name in needed(self.rule)}
-
-    def enrol(self, clients: Iterable[Hashable]) -> list[int]:
-        """Returns each client's row in the rule's state, and assigns a new row to each new client."""
-        return [self._rows.setdefault(client, len(self._rows)) for client in clients]
 
     def step(
         self,
         model: Model,
         trained: Mapping[Hashable, Model | None],
+        context: dict[str, Any],
         *,
         server_model: Model | None = None,
-        **context: Any,
-    ) -> Model | None:
-        """The next model, or None if the rule skips the round.
+        with_info: bool = False,
+    ) -> tuple[Model | None, Info]:
+        """The next model, or None if the rule skips the round, and the step's `info` as NumPy arrays.
 
         All the models in `trained` have the same names. None marks a malformed one, which becomes a row of NaN.
         """
-        pairs = {client: arrays and _as_reals(arrays) for client, arrays in trained.items()}
-        new = self._step(_as_reals(model), pairs, server_model and _as_reals(server_model), context)
-        return new and _from_reals(new, model)
+        deltas = Deltas(model, list(trained.values()), self.statistics)
+        if not deltas.params:
+            return model | deltas.moved({}), {"skipped": np.array(False)}
+        keywords = model_keywords(self.rule, deltas, server_model, self.server_lr, context)
+        ids, layout = self.memory.enrol(trained), deltas.layout
+        rows, population = len(ids), len(self.memory)
+        if self._may_pad(rows, layout, keywords):
+            rows, population = _capacity(rows), _capacity(population)
+            given = _padded(ids, rows, population, keywords)
+        else:
+            given = keywords | {"client_ids": ids}
+        state = self.memory.recall(layout, population)
+        stack = deltas.stack(rows, flat=self._may_flatten(layout, state, keywords))
+        checked = checked_keywords(self.rule, given, rows)
+        update, next_state, info = _step(stack, self.rule, state, checked, {} if with_info else None)
+        info = jax.tree.map(np.array, info)
+        info = jax.tree.map(lambda leaf: leaf[: len(ids)] if leaf.shape[:1] == (rows,) else leaf, info)
+        if info["skipped"]:
+            # A traced mask skips a step that has too few rows. Without the mask, the rule says what it needs.
+            sent = jax.tree.map(lambda leaf: leaf[: len(ids)], stack)
+            jax.eval_shape(lambda sent: self.rule.step(sent, state, client_ids=ids, **keywords), sent)
+            return None, info
+        new = deltas.moved(update, self.server_lr)
+        for name in deltas.variances_at_risk(
+            new
+        ):  # Only a warning, since a positive parameter may cross zero.
+            self._warn(
+                f"The array {name!r} turns negative or zero through the server's step alone. "
+                f"If it is a variance, as BatchNorm's, name it and its mean in statistics=[{name!r}, ...]"
+            )
+        # A round that may be discarded must not change the rule's state.
+        if not jax.tree.leaves(state) or stays_finite(model, new):
+            self.memory.keep(next_state, layout, population)
+        return model | new, info
 
-    def _step(
-        self,
-        model: Model,
-        trained: Mapping[Hashable, Model | None],
-        server_model: Model | None,
-        context: dict[str, Any],
-    ) -> Model | None:
-        sound = [arrays for arrays in trained.values() if arrays is not None]
-        self._check_statistics(model)
-        params = self._parameters({name: value for name, value in model.items() if name in sound[0]})
-        new = model | {name: _lower_median(sound, name) for name in sound[0].keys() - params.keys()}
-        if not params:
-            return new
-        context["params"] = {
-            name: np.where(_is_masked(old), 0, _widened(old)) for name, old in params.items()
-        }
-        if server_model is not None:
-            context["server_update"] = _delta(server_model, params)
-        if "apply_update" in asked_for(self.rule):
-            step = jax.tree_util.Partial(_moved, context["params"], self._server_lr)
-            context.setdefault("apply_update", step)
-        ids = self.enrol(trained)
-        deltas = jax.tree.map(
-            lambda *rows: np.stack(rows), *(_delta(one, params) for one in trained.values())
+    def _may_pad(self, rows: int, layout: Layout, keywords: dict[str, Any]) -> bool:
+        has_weights_by_row = "weights" not in keywords or np.shape(keywords["weights"]) == (rows,)
+        takes_mask = self._is_built_in and not having(self.rule, "refuses_absent_rows")
+        return takes_mask and has_weights_by_row and _capacity(rows) * layout.size <= _MOST_PADDED_VALUES
+
+    def _may_flatten(self, layout: Layout, state: PyTree, keywords: dict[str, Any]) -> bool:
+        """Whether one matrix, which compiles three times as fast as many leaves, gives the same result."""
+        reads_layers = (
+            having(self.rule, "by_layer") or jax.tree.leaves(state) or keywords.keys() - _OF_NO_LAYER
         )
-        update, state, info = self.rule.step(deltas, self._state_for(params), client_ids=ids, **context)
-        if info.get("skipped", False):
-            return None
-        if any(update[name].shape != value.shape for name, value in params.items()):
-            raise TypeError(NOT_ONE_UPDATE)
-        for name, old in params.items():
-            with np.errstate(over="ignore", invalid="ignore"):
-                new[name] = np.asarray(_widened(old) + self._server_lr * np.asarray(update[name]), old.dtype)
-            if _is_masked(old).any():  # The array holds a mask, which a rule's noise must not change.
-                median = _lower_median(sound, name)
-                new[name] = np.where(~np.isfinite(old) | (median == old), median, new[name])
-            if old.any() and np.all(old >= 0) and np.any(new[name] <= 0):
-                self._check_variance(name, new[name], _lower_median(sound, name))
-        if stays_finite(model, new):  # A round that may be discarded must not change the rule's state.
-            self._state, self._shapes = state, _array_shapes(params)
-        return new
+        return self._is_built_in and not reads_layers and len(set(layout.dtypes)) == 1
 
     def fewest_clients(
         self, model: Model, present: int, *, key: jax.Array | None, has_server_model: bool
     ) -> int | None:
         """The fewest clients, at least `present`, that the rule accepts, or None if more clients would not help."""
-        params = _stack_like(self._parameters(_as_reals(model)))
-        context = {"key": key, "params": params, "server_update": params if has_server_model else None}
-        context |= self.if_needed(round_index=np.int32(0))
+        if self._is_built_in and present >= self._accepted:  # The bounds of these rules are all from below.
+            return present
+        deltas = Deltas(model, [model], self.statistics)
+        given = {"key": key} | self.if_needed(round_index=np.int32(0))
+        keywords = model_keywords(
+            self.rule, deltas, model if has_server_model else None, self.server_lr, given
+        )
 
         def takes(count: int) -> bool:
+            def step() -> Any:
+                state, stack = self.rule.initial_state(deltas.layout, count), deltas.layout.zeros(count)
+                if self._may_flatten(deltas.layout, state, keywords):
+                    stack = jnp.zeros((count, deltas.layout.size))
+                return self.rule.step(stack, state, client_ids=np.arange(count), **keywords)
+
             try:
-                jax.eval_shape(
-                    lambda rows, keywords: self.rule.step(rows, self.rule.init(rows), **keywords),
-                    _stack_like(params, count),
-                    context | {"client_ids": np.arange(count)},
-                )
+                jax.eval_shape(step)
             except Exception:  # An error with another cause is raised again by the real step.
                 return False
+            self._accepted = min(self._accepted, count)
             return True
 
         refused, taken = present - 1, present
@@ -250,50 +287,13 @@ class ModelRule:
             refused, taken = taken, taken + 1 + taken // 2
         return next((count for count in range(refused + 1, taken) if takes(count)), taken)
 
-    def _parameters(self, model: Model) -> Model:
-        return {
-            name: value
-            for name, value in model.items()
-            if _holds_floats(value) and not any(_has_part(name, part) for part in self._statistics)
-        }
 
-    def _state_for(self, params: Model) -> Any:
-        """The rule's state, with fresh rows for clients that have joined since the last round."""
-        fresh = self.rule.init(_stack_like(params, len(self._rows)))
-        if self._state is None:
-            return fresh
-        if _array_shapes(params) != self._shapes:
-            if jax.tree.leaves(fresh):
-                self._warn("The clients now train other arrays than before, so the rule's memory starts anew")
-            return fresh
-        return jax.tree.map(
-            lambda old, new: old if old.shape == new.shape else new.at[: len(old)].set(old),
-            self._state,
-            fresh,
-        )
-
-    def _check_statistics(self, model: Model) -> None:
-        for part in self._statistics:
-            if part not in STATISTICS and not any(_has_part(name, part) for name in model):
-                raise ValueError(f"statistics={part!r} matches no array; use a part of a name in the model")
-
-    def _check_variance(self, name: str, new: np.ndarray, median: np.ndarray) -> None:
-        """Warns of an array that may be a variance. It cannot refuse, since a positive parameter may cross zero."""
-        if np.all(median >= 0) and np.any(np.sign(_widened(new)) < np.sign(_widened(median))):
-            self._warn_once(
-                f"The array {name!r} turns negative or zero through the server's step alone. "
-                f"If it is a variance, as BatchNorm's, name it and its mean in statistics=[{name!r}, ...]"
-            )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._warn(message)
-
-
-def _has_part(name: str, part: str) -> bool:
-    """Whether `name` contains `part`. A number matches only as a whole, so "1" is not in "10" or "conv1"."""
-    if part.isdigit():
-        return part in re.split(r"[\W_]+", name)
-    before, after = (r"(?<!\d)" if part[:1].isdigit() else ""), (r"(?!\d)" if part[-1:].isdigit() else "")
-    return re.search(before + re.escape(part) + after, name) is not None
+def _padded(ids: list[int], rows: int, population: int, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `rows` rows. Those after the clients' own are absent, and belong to clients that sit out."""
+    others = itertools.islice(
+        itertools.filterfalse(set(ids).__contains__, range(population)), rows - len(ids)
+    )
+    padded = {"client_ids": np.array([*ids, *others]), "present": np.arange(rows) < len(ids)}
+    if "weights" in keywords:
+        padded["weights"] = np.pad(as_weights(keywords["weights"]), (0, rows - len(ids)))
+    return keywords | padded

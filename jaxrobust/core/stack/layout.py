@@ -27,6 +27,7 @@ Count: TypeAlias = int | Array
 """The type of a number of rows, which is a traced integer when rows may be absent."""
 
 
+@functools.lru_cache(maxsize=64)
 def is_float(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 

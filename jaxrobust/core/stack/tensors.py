@@ -16,6 +16,8 @@ from jaxrobust.core.kernels import host
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_COPIED_VALUES = 2**15  # Copying up to this many values is quicker than DLPack's handshake.
+
 
 def tensor_type() -> Any:
     """The second argument of an `isinstance` that finds tensors."""
@@ -52,7 +54,7 @@ def to_tensor(value: Any, device: Any) -> Any:
             return torch.from_numpy(value).to(device)
         bits = torch.from_numpy(value.view(f"int{8 * value.itemsize}"))
         return bits.view(getattr(torch, value.dtype.name)).to(device)
-    if jax.default_backend() != "cpu" and device.type != "cuda":
+    if device.type != "cuda" and (value.size <= _COPIED_VALUES or jax.default_backend() != "cpu"):
         return to_tensor(np.array(value), device)
     return torch.from_dlpack(value.block_until_ready()).to(device)
 
