@@ -5,6 +5,7 @@ import sys
 
 from benchmarks import (
     gossip,
+    interfaces,
     papers,
     peers,
     planning,
@@ -20,8 +21,9 @@ from benchmarks.timing import hardware
 from tests.catalogue import RULES, TRANSFORMS
 
 SUITES = (
+    "interfaces",
     "rules",
-    "recent",
+    "papers",
     "rounds",
     "shuffle",
     "resnet18",
@@ -37,7 +39,7 @@ parser.add_argument("--suite", nargs="*", choices=SUITES, default=SUITES)
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=sorted({*rules.ours(25, 5), *RULES, *TRANSFORMS}),
+    choices=sorted({*rules.ours(25, 5), *interfaces.WORKS, *RULES, *TRANSFORMS}),
     metavar="WORK",
     help="rows, such as median",
 )
@@ -48,9 +50,11 @@ parser.add_argument(
 arguments = parser.parse_args()
 
 print(hardware())
-print("Peers:", ", ".join(filter(peers.installed, ("torch", "byzfl", "byzpy"))) or "none installed")
-disagreements = rules.run(arguments.only) if "rules" in arguments.suite else []
-if "recent" in arguments.suite:
+print("Peers:", ", ".join(filter(peers.installed, ("torch", "byzfl", "byzpy", "flwr"))) or "none installed")
+disagreements = interfaces.run(arguments.only) if "interfaces" in arguments.suite else []
+if "rules" in arguments.suite:
+    disagreements += rules.run(arguments.only)
+if "papers" in arguments.suite:
     disagreements += papers.run(arguments.only)
 if "rounds" in arguments.suite:
     rounds.run()

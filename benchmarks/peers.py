@@ -1,10 +1,12 @@
-"""ByzFL, ByzPy and torch, where they are installed. Each entry is `(label, call)` on the peer's own arrays."""
+"""ByzFL, ByzPy and torch, where they are installed."""
 
 import functools
 import importlib
 import importlib.util
 import sys
 import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -37,6 +39,12 @@ def finished(result):
     return result
 
 
+def to_tensor(array):
+    import torch
+
+    return torch.tensor(np.asarray(array), device=torch_device())
+
+
 def to_numpy(result):
     if isinstance(result, list | tuple):
         return np.stack([to_numpy(part) for part in result])
@@ -60,6 +68,7 @@ def _byzfl(f):
         "arc": lambda x: rules.ARC(f)(x * 1),
         "nnm": rules.NNM(f),
         "nnm,trimmed_mean": lambda x: rules.TrMean(f)(rules.NNM(f)(x)),
+        "alie": lambda x: attacks.ALittleIsEnough(1.5)(x[:-f]),
         "tuned_alie": lambda x: attacks.Optimal_ALittleIsEnough(rules.TrMean(f), [rules.NNM(f)], f)(x[:-f]),
     }
 
@@ -106,21 +115,41 @@ def _torch(n, f):
     return kernels
 
 
-def calls(name, stack, f):
+class Offer(NamedTuple):
+    """A peer's version of some work, and how to turn a matrix of torch's into what it takes."""
+
+    label: str
+    work: Callable[[Any], Any]
+    form: Callable[[Any], Any] = lambda matrix: matrix
+
+    def on(self, stack) -> Callable[[], Any]:
+        argument = self.form(to_tensor(stack))
+        return lambda: finished(self.work(argument))
+
+    def on_state_dicts(self, model, trained):
+        """The next model, as a user of the peer would get it: flatten, subtract, aggregate and cut up."""
+        import torch
+
+        start = torch.cat([layer.ravel() for layer in model.values()])
+        deltas = torch.stack(
+            [torch.cat([layer.ravel() for layer in one.values()]) - start for one in trained]
+        )
+        new = start + torch.as_tensor(self.work(self.form(deltas)), dtype=start.dtype)
+        parts = zip(model.items(), new.split([layer.numel() for layer in model.values()]), strict=True)
+        return {name: part.view_as(layer) for (name, layer), part in parts}
+
+
+def offers(name, n, f) -> list[Offer]:
     """Every installed peer's version of the rule or attack `name`."""
     if not installed("torch"):
         return []
-    import torch
-
-    array, n = np.array(stack), len(stack)
-    tensor = torch.from_numpy(array).to(torch_device())
-    offers = [("torch", _torch(n, f), tensor)]
+    tables = [("torch", _torch(n, f))]
     if installed("byzfl"):
-        offers += [("ByzFL torch", _byzfl(f), tensor), ("ByzFL NumPy", _byzfl(f), array)]
+        tables += [("ByzFL torch", _byzfl(f)), ("ByzFL NumPy", _byzfl(f), to_numpy)]
     if installed("byzpy"):
-        offers += [("ByzPy", _byzpy(n, f), list(tensor))]
-    return [
-        (label, lambda work=table[name], x=x: finished(work(x)))
-        for label, table, x in offers
-        if name in table
-    ]
+        tables += [("ByzPy", _byzpy(n, f), list)]
+    return [Offer(label, table[name], *form) for label, table, *form in tables if name in table]
+
+
+def calls(name, stack, f):
+    return [(offer.label, offer.on(stack)) for offer in offers(name, len(stack), f)]

@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,33 @@ def time_call(call) -> Timing:
         result = jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
     return Timing(statistics.median(times[1:] or times), result)
+
+
+class Contender(NamedTuple):
+    """A call to time, how to read its result, and what makes its argument beforehand if it uses that up."""
+
+    call: Callable[..., Any]
+    values: Callable[[Any], Any]
+    prepare: Callable[[], Any] | None = None
+
+
+def time_once(contender: Contender) -> Timing:
+    arguments = [contender.prepare()] if contender.prepare else []
+    start = time.perf_counter()
+    result = jax.block_until_ready(contender.call(*arguments))
+    return Timing(time.perf_counter() - start, result)
+
+
+def alternate(contenders, turns=5) -> dict[Contender, list[float]]:
+    """Each contender's time in each turn, which is the median of as many calls as fit in 25 ms."""
+    times = {contender: [] for contender in contenders}
+    for _ in range(turns):
+        for contender, own in times.items():
+            calls, end = [], time.perf_counter() + 0.025
+            while time.perf_counter() < end or not calls:
+                calls.append(time_once(contender).seconds)
+            own.append(statistics.median(calls))
+    return times
 
 
 def compiled(function, *args):
