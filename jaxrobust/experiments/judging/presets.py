@@ -27,8 +27,9 @@ class Preset(NamedTuple):
     keep: float | None = None
 
 
-def around(value: float, factor: float = 10) -> dict[str, list[float]]:
-    return {"log": [value / factor, value * factor]}
+def around(value: float) -> dict[str, list[float]]:
+    """The range of a radius or a rate, given a fair guess."""
+    return {"log": [value / 4, value * 4]}
 
 
 # The rules that need no argument. smea is left out, as it tries every subset of the updates.
@@ -65,6 +66,7 @@ def _rules(
 
 # Every rule trains on the same split, whether or not it reads the server's examples.
 _SHARED = {"split": "dirichlet:alpha=0.5", "momentum": 0.9, "root_size": 100}
+_MOMENTA = {"linear": [0.7, 0.98]}
 
 PRESETS = {
     "laptop": Preset(
@@ -77,7 +79,7 @@ PRESETS = {
             *("label_flip", "lookahead:steps=0"),  # Without its ascent, Lookahead compiles much sooner.
         ),
         seeds=3,
-        tune={"lr": around(0.3), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-4, 1e-1]}},
+        tune={"lr": {"log": [0.03, 1]}, "momentum": _MOMENTA, "weight_decay": {"log": [0.002, 0.3]}},
         trials=6,
     ),
     "backdoors": Preset(
@@ -93,7 +95,7 @@ PRESETS = {
             "lookahead_backdoor:steps=0",
         ),
         seeds=3,
-        tune={"lr": around(0.3), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-4, 1e-1]}},
+        tune={"lr": {"log": [0.03, 1]}, "momentum": _MOMENTA, "weight_decay": {"log": [0.002, 0.3]}},
         trials=6,
         keep=0.95,
     ),
@@ -115,7 +117,7 @@ PRESETS = {
             *("tuned_alie", "tuned_ipm", "lookahead"),
         ),
         seeds=5,
-        tune={"lr": around(0.05), "momentum": [0.8, 0.9, 0.95], "weight_decay": {"log": [1e-5, 1e-2]}},
+        tune={"lr": {"log": [0.005, 0.5]}, "momentum": _MOMENTA, "weight_decay": {"log": [1e-5, 1e-2]}},
         trials=16,
     ),
 }
