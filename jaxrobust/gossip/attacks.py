@@ -9,7 +9,7 @@ from jax import Array
 from jaxrobust import engine
 from jaxrobust.attacks.faults import check_noise
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.attacks.search import maximise
+from jaxrobust.attacks.search import maximise, refusing_derivatives
 from jaxrobust.engine import Context, Forgery, Real, Rows, check_count, check_finite
 from jaxrobust.gossip.graphs import Graph
 from jaxrobust.gossip.neighbourhood import Attack, Neighbourhood, Target, one_stack
@@ -30,10 +30,10 @@ def _strongest(target: Target, direction: Array, context: Context) -> Array:
     step = engine.unit(direction) * jnp.max(rows.where_present(engine.row_norms(rows), 0))
 
     def damage(radii: Array) -> Array:
-        return engine.length(target.respond(radii * step, context.get("key")) - honest)
+        moved = engine.length(target.respond(radii * step, context.get("key")) - honest)
+        return jnp.asarray(refusing_derivatives(context.owner, moved))
 
-    radii = maximise(damage, jnp.asarray(_RADII, step.dtype), _EVALUATIONS)[0]
-    return jax.lax.stop_gradient(radii) * step
+    return maximise(damage, jnp.asarray(_RADII, step.dtype), _EVALUATIONS)[0] * step
 
 
 class Dissensus(Attack, name="dissensus"):

@@ -94,7 +94,7 @@ class Round(TrainingComponent):
         clients, layout, index = self.clients, Layout.of(state.params)[0], state.round
         nodes = {
             "params": state.params,
-            "batches": batches,
+            "batches": jax.tree.map(jnp.asarray, batches),  # NumPy takes no traced index.
             "key": jax.random.split(client_key, len(self.graph.honest)),
             "steps": None if local_steps is None else clients.checked_steps(local_steps, batches),
         }
