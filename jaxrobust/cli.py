@@ -238,18 +238,24 @@ def _report(
     out: Annotated[
         Path | None, typer.Option(help="Where to write. By default report/ in that folder.")
     ] = None,
+    x: Annotated[
+        str | None,
+        typer.Option(
+            "--x", metavar="SETTING", help="Plot against a number, such as byzantine or rule.radius."
+        ),
+    ] = None,
 ) -> None:
     """Make tables and plots of a run or a sweep."""
     from jaxrobust.experiments.judging.comparison import TUNING_FOLDER
     from jaxrobust.experiments.store.storage import RESULTS_FILE, RUNS_FOLDER
 
-    _show_tables(folder)
+    _show_tables(folder, x)
     for sweep in sorted(
         path.parent for path in folder.glob(f"*/{RESULTS_FILE}") if (path.parent / RUNS_FOLDER).is_dir()
     ):
         if sweep.name != TUNING_FOLDER:  # Its test scores are for nobody to choose by.
             show(f"The sweep in {sweep} is no part of this report; name its folder to report it.")
-    experiments.make_report(folder, out=out or folder.expanduser() / "report")
+    experiments.make_report(folder, out=out or folder.expanduser() / "report", x=x)
 
 
 @_app.command("list")
@@ -272,10 +278,10 @@ def _folder(
     )
 
 
-def _show_tables(folder: Path) -> None:
+def _show_tables(folder: Path, x: str | None = None) -> None:
     from jaxrobust.experiments.report import terminal_tables
 
-    for table in terminal_tables(folder):
+    for table in terminal_tables(folder, x=x):
         show(table)
 
 

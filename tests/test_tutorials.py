@@ -69,7 +69,7 @@ def test_a_new_defence_gets_from_a_function_to_a_table(tmp_path):
 
     table = seen["table"]
     assert r"\caption{" in table and r"\label{" in table and "Compass (ours)" in table
-    assert table.count(r"\textbf") >= 4
+    assert r"\textbf" not in table  # Three seeds do not tell these rules apart, as the page says.
     assert f"{compass['ipm']:.1f}" in table
     assert (tmp_path / "paper" / "report.html").is_file()
 

@@ -28,6 +28,7 @@ from jaxrobust.experiments.judging.leaderboard import (
 )
 from jaxrobust.experiments.judging.publishing import Published, publish_comparison
 from jaxrobust.experiments.judging.verdict import Verdict
+from jaxrobust.experiments.presentation.lines import along
 from jaxrobust.experiments.presentation.naming import Naming
 from jaxrobust.experiments.presentation.panels import arrange
 from jaxrobust.experiments.report.contents import summary_records
@@ -362,21 +363,24 @@ def audit(
             return _listing(work) if dry_run else _table(_trained(work, folder, show_audit, _table))
 
 
-def make_report(folder: str | Path, *, out: str | Path | None = None) -> pd.DataFrame:
+def make_report(folder: str | Path, *, out: str | Path | None = None, x: str | None = None) -> pd.DataFrame:
     """Summarise a stored run or sweep over its seeds.
 
     Args:
         folder: The folder of a run or of a sweep.
         out: A folder for the tables, the plots and the page of `jaxrobust report`. Without one, nothing is written.
+        x: A numeric setting to plot the scores against, such as `"byzantine"` or `"rule.radius"`.
 
     Returns:
-        A row for each rule, attack and setting, with the columns of `summary.csv`.
+        A row for each rule, attack and setting, with the columns of `summary.csv`. With `x`, a row is a point of a
+            line, so a run without attackers appears under every attack.
     """
     with _calling():
         folder = Path(folder).expanduser()
-        layout = arrange(_read_runs(folder), Naming.of(folder))
+        runs, naming = _read_runs(folder), Naming.of(folder)
+        layout = arrange(runs, naming) if x is None else along(runs, x, naming)
         if out is not None:
-            console.show("Wrote" + "".join(f"\n  {path}" for path in report.write_report(folder, out)))
+            console.show("Wrote" + "".join(f"\n  {path}" for path in report.write_report(folder, out, x=x)))
         return _table(list(summary_records(layout)))
 
 

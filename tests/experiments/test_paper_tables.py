@@ -118,13 +118,18 @@ def test_a_table_has_names_bold_figures_a_caption_and_a_label(tmp_path):
     assert r"\label{tab:demo:test-accuracy}" in text
 
 
-def test_figures_that_round_to_the_best_are_all_bold_and_a_lone_one_is_not(tmp_path):
-    write_run(tmp_path, 0.9004, rule="a")
+def write_seeds(folder, *scores, **settings):
+    return [write_run(folder, *scores, seed=seed, **settings) for seed in range(3)]
+
+
+def test_neither_a_lone_figure_nor_one_that_leads_by_an_example_is_bold(tmp_path):
+    write_seeds(tmp_path, 0.902, rule="a")
     assert bold(latex_of(tmp_path)) == [[]]
     assert "bold" not in caption(latex_of(tmp_path))
-    write_run(tmp_path, 0.8996, rule="b")
-    write_run(tmp_path, 0.8994, rule="c")
-    assert bold(latex_of(tmp_path)) == [[1], [1], []]
+    write_seeds(tmp_path, 0.8, rule="b")
+    assert bold(latex_of(tmp_path)) == [[1], []]
+    write_seeds(tmp_path, 0.9, rule="c")
+    assert bold(latex_of(tmp_path)) == [[], [], []]
 
 
 @pytest.mark.parametrize(
@@ -136,18 +141,20 @@ def test_figures_that_round_to_the_best_are_all_bold_and_a_lone_one_is_not(tmp_p
 )
 def test_bold_follows_the_direction_of_the_score(tmp_path, score, values, entries):
     for rule, value in zip("abc", values, strict=True):
-        write_scored(tmp_path, value, score=score, rule=rule)
+        for seed in range(3):
+            write_scored(tmp_path, value, score=score, rule=rule, seed=seed)
     text = latex_of(tmp_path)
-    assert [row[1] for row in grid(text)[1:]] == [*entries[:2], entries[2] + r"\rlap{\textsuperscript{a}}"]
-    assert caption(text).endswith(r"\textsuperscript{a}\,1 diverged.")
+    means = [row[1].partition(r" $\pm$")[0] for row in grid(text)[1:]]
+    assert means == [*entries[:2], entries[2] + r"\rlap{\textsuperscript{a}}"]
+    assert caption(text).endswith(r"\textsuperscript{a}\,3 diverged.")
 
 
 def test_bold_takes_the_defenders_side(tmp_path):
     for rule, share in (("krum", 0.1), ("median", 0.9)):
         for attack in ("backdoor", "neurotoxin"):
             value = share + 0.05 * (attack == "neurotoxin")
-            run = write_run(tmp_path, rule=rule, attack=attack, backdoor=value, attack_rounds="11-15")
-            add_metrics(run, detection_precision=value, detection_recall=value, detection_fpr=value)
+            for run in write_seeds(tmp_path, rule=rule, attack=attack, backdoor=value, attack_rounds="11-15"):
+                add_metrics(run, detection_precision=value, detection_recall=value, detection_fpr=value)
     assert bold(latex_of(tmp_path, "Backdoor accuracy")) == [[1, 2, 3], []]
     assert bold(latex_of(tmp_path, "Backdoor lifespan")) == [[2], [2], [], []]
     assert bold(latex_of(tmp_path, "Detection")) == [[4], [4], [2, 3], [2, 3]]
@@ -155,17 +162,17 @@ def test_bold_takes_the_defenders_side(tmp_path):
 
 def test_a_diverged_run_is_not_the_best_defence_against_a_backdoor(tmp_path):
     for rule, share, loss in (("mean", 0.0, math.nan), ("krum", 0.2, 1.0), ("median", 0.4, 1.0)):
-        write_run(tmp_path, rule=rule, attack="backdoor", backdoor=share, loss=loss, attack_rounds="11-15")
+        write_seeds(tmp_path, rule=rule, attack="backdoor", backdoor=share, loss=loss, attack_rounds="11-15")
     assert bold(latex_of(tmp_path, "Backdoor accuracy")) == [[], [1], []]
-    assert bold(latex_of(tmp_path, "Backdoor lifespan")) == [[], [2, 4], [4]]
+    assert bold(latex_of(tmp_path, "Backdoor lifespan")) == [[], [2], []]
     assert "diverged run never counts" in caption(latex_of(tmp_path, "Backdoor accuracy"))
 
 
 def test_a_worst_case_that_lacks_an_attack_is_never_bold(tmp_path):
     for rule, score in (("krum", 0.5), ("median", 0.6)):
         for attack in ("alie", "ipm"):
-            write_run(tmp_path, score, rule=rule, attack=attack)
-    write_run(tmp_path, 0.9, rule="zeno", attack="alie")
+            write_seeds(tmp_path, score, rule=rule, attack=attack)
+    write_seeds(tmp_path, 0.9, rule="zeno", attack="alie")
     assert bold(latex_of(tmp_path)) == [[], [2, 3], [1]]
 
 

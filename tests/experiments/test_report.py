@@ -145,7 +145,7 @@ def test_validation_chooses_the_round_and_the_rate(tmp_path):
     write_run(tmp_path, [0.99], lr=3.0)
     found = tables_of(tmp_path)
     assert found[f"{ACCURACY} at the best round: lr=0.1"].rows == [["mean", "70.0 at 20; final 60.0"]]
-    assert found[f"{ACCURACY} at the best learning rate"].rows == [["mean", "60.0 (lr=0.1, 2 of 3 rates)"]]
+    assert found[f"{ACCURACY} at the best learning rate"].rows == [["mean", "60.0", "lr=0.1 (2 of 3 tried)"]]
 
 
 def test_seeds_are_compared_at_the_same_rounds(tmp_path):

@@ -116,7 +116,7 @@ def test_validation_chooses_the_lowest_error_and_counts_a_diverged_rate_as_tried
     found = tables_of(tmp_path)
     assert found["Test RMSE at the best round: lr=0.1"].rows == [["mean", "3.000 at 20; final 4.000"]]
     best = found["Test RMSE at the best learning rate"]
-    assert best.rows == [["mean", "4.000 (lr=0.1)"]]
+    assert best.rows == [["mean", "4.000", "lr=0.1"]]
     assert "validation RMSE" in best.notes[1]
 
 
@@ -166,12 +166,12 @@ def test_a_rule_cannot_tie_what_the_score_measures(tmp_path, key):
     ("key", "values"),
     [
         ("algorithm", ["fedprox:mu=0.5", "fedprox:mu=10.0", "scaffold"]),
-        ("weight_decay", [0.0, 0.01]),
+        ("batch_size", [8, 32]),
         ("pretrain_rounds", [0, 50]),
         ("augment", ["none", "crop_flip"]),
     ],
 )
-def test_only_rates_are_tuned_and_other_settings_are_conditions(tmp_path, key, values):
+def test_settings_that_change_the_work_are_conditions_and_are_not_tuned(tmp_path, key, values):
     for value in values:
         for lr in (0.1, 1.0):
             write_scored(tmp_path, 1.0, lr=lr, **{key: value})

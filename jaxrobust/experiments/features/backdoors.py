@@ -83,6 +83,9 @@ class Backdoors(Feature):
         labels = {ACCURACY: "backdoor accuracy", CLEAN_ACCURACY: "  of a clean model"}
         return {label: f"{row[column]:.1%}" for column, label in labels.items() if row.get(column, -1) >= 0}
 
+    def measures(self, panel: Panel) -> list[Measure]:
+        return [BACKDOOR] if panel.attacks(BACKDOOR.column) else []
+
     def tables(self, layout: Arrangement, panel: Panel) -> Iterator[Table]:
         if panel.attacks(BACKDOOR.column):
             yield final_table(layout, panel, BACKDOOR)
@@ -404,6 +407,7 @@ class Lifespan(NamedTuple):
     """A backdoor's lifespan in rounds. It is a lower bound if a run ends with its backdoor above the threshold."""
 
     rounds: Spread
+    by_seed: dict[int, float]
     is_lower_bound: bool = False
 
     def entry(self) -> Entry:
@@ -412,7 +416,7 @@ class Lifespan(NamedTuple):
         return (
             Entry(f"at least {number}")
             if self.is_lower_bound
-            else Entry(number, mean, higher_is_better=False)
+            else Entry(number, mean, higher_is_better=False, by_seed=[self.by_seed], step=1)
         )
 
 
@@ -421,15 +425,15 @@ def lifespan(cell: TableCell) -> Lifespan | None:
 
     The result is None if the attack lasts to the end of a run.
     """
-    spans, is_lower_bound = [], False
+    spans, is_lower_bound = {}, False
     for run in cell.ended:
         end, final = _window(run)[1], run.metrics[-1].get(BACKDOOR.column, math.nan)
         if end == run.config["rounds"] or math.isnan(final):
             return None
         above = [row["round"] for row in run.metrics if row.get(BACKDOOR.column, 0) > THRESHOLD]
-        spans.append(max([end, *above]) - end)
+        spans[run.settings["seed"]] = max([end, *above]) - end
         is_lower_bound |= final > THRESHOLD
-    return Lifespan(Spread.of(spans), is_lower_bound) if spans else None
+    return Lifespan(Spread.of(list(spans.values())), spans, is_lower_bound) if spans else None
 
 
 def clean_accuracy(cell: TableCell) -> Spread:

@@ -19,7 +19,6 @@ from jaxrobust.experiments.failures import Impossible
 from jaxrobust.experiments.features.base import Evaluation, Feature, Part
 from jaxrobust.experiments.presentation.naming import pair_title, titled
 from jaxrobust.experiments.presentation.panels import Arrangement, Measure, Panel
-from jaxrobust.experiments.presentation.tables import Table, final_table
 from jaxrobust.experiments.settings import catalogue
 from jaxrobust.experiments.settings.config import SETTINGS, RunConfig, flag
 from jaxrobust.experiments.settings.graphs import graph_of
@@ -112,8 +111,8 @@ class Graphs(Feature):
         worst = {"worst node": f"{row['worst_accuracy']:.1%}"} if "worst_accuracy" in row else {}
         return worst | ({"consensus error": f"{row[CONSENSUS]:.4g}"} if CONSENSUS in row else {})
 
-    def tables(self, layout: Arrangement, panel: Panel) -> Iterator[Table]:
-        return (final_table(layout, panel, measure) for measure in ON_GRAPHS if panel.attacks(measure.column))
+    def measures(self, panel: Panel) -> list[Measure]:
+        return [measure for measure in ON_GRAPHS if panel.attacks(measure.column)]
 
     def panel_plots(self, layout: Arrangement, panel: Panel) -> Iterator[tuple[str, Figure]]:
         if drawn := _stored_graphs(panel):

@@ -12,8 +12,7 @@ import numpy as np
 from jaxrobust.experiments.data.examples import CLASSIFICATION, Examples
 from jaxrobust.experiments.failures import Impossible, refusals
 from jaxrobust.experiments.features.base import Evaluation, Feature, Part
-from jaxrobust.experiments.presentation.panels import Arrangement, Measure, Panel
-from jaxrobust.experiments.presentation.tables import Table, final_table
+from jaxrobust.experiments.presentation.panels import Measure, Panel
 from jaxrobust.experiments.settings.graphs import parse_nodes
 from jaxrobust.experiments.settings.syntax import NONE
 from jaxrobust.experiments.simulation.assembly import Simulation
@@ -48,9 +47,6 @@ class PerClient(Feature):
         )
         measures = (*of_clients, Measure(WORST_CLASS, "Worst class's accuracy"))
         return [measure for measure in measures if panel.attacks(measure.column)]
-
-    def tables(self, layout: Arrangement, panel: Panel) -> Iterator[Table]:
-        return (final_table(layout, panel, measure) for measure in self.measures(panel))
 
 
 class _HeldOut(NamedTuple):

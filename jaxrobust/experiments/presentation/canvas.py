@@ -34,6 +34,11 @@ _MOST_TIMES_THE_BEST = 1e6
 _LARGEST = 1e100  # matplotlib's ticks and margins overflow near the largest float.
 
 _COLUMNS = 4
+_MOST_TICKS = 7
+
+
+# Neighbouring rules differ in their dashes too, so that one curve cannot hide another that equals it.
+_LINE_STYLES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 
 
 class Scale(NamedTuple):
@@ -107,6 +112,13 @@ def subplots(
     return figure, plots
 
 
+def line_looks(rules: Sequence[str]) -> dict[str, dict[str, Any]]:
+    return {
+        rule: {"color": f"C{i % 10}", "linestyle": _LINE_STYLES[(i + i // 10) % len(_LINE_STYLES)]}
+        for i, rule in enumerate(rules)
+    }
+
+
 def draw_strips(plot: Axes, shares: np.ndarray, *, most: float) -> AxesImage:
     """Rows of shares over the rounds. Grey marks a share that was not recorded."""
     rows, rounds = shares.shape
@@ -131,6 +143,22 @@ def colours(name: str) -> mpl.colors.Colormap:
 def round_axis(plot: Axes) -> None:
     plot.set_xlabel("round")
     plot.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+
+
+def setting_axis(plot: Axes, label: str, values: np.ndarray) -> None:
+    """An axis for a setting's rising values. It is logarithmic if they are spaced more evenly so."""
+    plot.set_xlabel(label)
+    positive = values[values > 0]
+    if len(positive) > 2 and values[0] >= 0 and positive[-1] >= 10 * positive[0]:
+        gaps, ratios = np.diff(positive), np.diff(np.log(positive))
+        if ratios.max() / ratios.min() < gaps.max() / gaps.min():
+            plot.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
+    if len(values) <= _MOST_TICKS:
+        plot.set_xticks(values)
+    elif values.dtype.kind == "i" and plot.get_xscale() == "linear":
+        plot.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    plot.xaxis.set_major_formatter("{x:g}")
+    plot.xaxis.set_minor_formatter(NullFormatter())
 
 
 def score_axis(plot: Axes, scale: Scale, measure: Measure, label: str) -> None:

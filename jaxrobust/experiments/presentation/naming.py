@@ -8,7 +8,7 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -202,8 +202,8 @@ def _by_alias(stage: StageText) -> StageText:
     return stage
 
 
-def short_names(chains: Iterable[str]) -> dict[str, str]:
-    """Each chain with only those arguments that tell its stages from others of the same name.
+def short_names(chains: Iterable[str], always: Collection[str] = ()) -> dict[str, str]:
+    """Each chain with only those arguments that tell its stages from their namesakes, or are `always` kept.
 
     >>> sorted(short_names(["ipm:epsilon=2:x=1", "ipm:epsilon=10:x=1", "alie:z=1"]).values())
     ['alie', 'ipm:epsilon=10', 'ipm:epsilon=2']
@@ -213,7 +213,11 @@ def short_names(chains: Iterable[str]) -> dict[str, str]:
 
     def shorten(stage: StageText) -> str:
         namesakes = [other.arguments for other in stages if other.name == stage.name]
-        telling = {k: v for k, v in stage.arguments.items() if any(one.get(k) != v for one in namesakes)}
+        telling = {
+            k: v
+            for k, v in stage.arguments.items()
+            if k in always or any(one.get(k) != v for one in namesakes)
+        }
         return format_stage(stage.name, telling)
 
     return {text: ",".join(map(shorten, chain)) for text, chain in parsed.items()}
@@ -276,14 +280,14 @@ class Naming:
         uses = Counter(name for name, _ in pairs)
         return Naming(self.chosen, {name: title for name, title in pairs if uses[name] == 1})
 
-    def labels(self, setting: str, chains: Iterable[str]) -> dict[str, Phrase]:
+    def labels(self, setting: str, chains: Iterable[str], always: Collection[str] = ()) -> dict[str, Phrase]:
         """A distinct label for each chain, with only those arguments that tell it from the others.
 
         >>> labels = Naming().labels("rule", ["nnm,trimmed_mean", "krum:power=2", "my.soft_median:t=1.0"])
         >>> [readable(label) for label in labels.values()]
         ['NNM + trimmed mean', 'Krum', 'Soft median']
         """
-        short = short_names(chains)
+        short = short_names(chains, always)
         bases = short_names(base for chain in short.values() for base in _bases(chain))
         names = {
             chain: self._chain(setting, label, bases, begins_label=True) for chain, label in short.items()
@@ -311,7 +315,7 @@ class Naming:
             if key == "attack_rounds" and (period := period_of(value)):
                 parts.append(Phrase(f"{key}={value}", f"attack every {period} rounds"))
             elif value is not None:
-                before, _, after = _WORDINGS.get(key, key.replace("_", " ") + " {}").partition("{}")
+                before, _, after = _WORDINGS.get(key, re.sub("[_.]", " ", key) + " {}").partition("{}")
                 parts.append(Phrase(f"{key}={value}", before, self.value(key, value), after))
         return joined(parts, ", ")
 

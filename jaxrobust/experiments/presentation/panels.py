@@ -140,6 +140,10 @@ class TableCell:
         )
         return Spread.of([row.get(metric, math.nan) for row in rows])
 
+    def by_seed(self, metric: str) -> dict[int, float]:
+        """The metric after the last round, for each seed that has ended."""
+        return {run.settings["seed"]: run.metrics[-1].get(metric, math.nan) for run in self.ended}
+
     def has(self, metric: str) -> bool:
         return not math.isnan(self.spread(metric).mean)
 
@@ -232,6 +236,7 @@ class Arrangement:
         full_names: Each label of a rule or an attack, with the chain that it abbreviates.
         notes: Sentences that belong under every table.
         naming: The source of proper names.
+        x: The setting along which the runs are arranged, if any.
     """
 
     panels: list[Panel]
@@ -239,6 +244,7 @@ class Arrangement:
     full_names: list[tuple[str, str]]
     notes: list[str]
     naming: Naming
+    x: str | None = None
 
     @property
     def rules(self) -> list[str]:
@@ -247,13 +253,23 @@ class Arrangement:
 
 def arrange(runs: Sequence[StoredRun], naming: Naming | None = None) -> Arrangement:
     """A panel for each score, and for each value of a setting that varies and that no rule or attack fixes."""
-    naming = (naming or Naming()).with_titles(run.config for run in runs)
-    notes: list[str] = list(map(advice, faults(runs)))
-    runs = [run for run in runs if run.config]
-    rows = _settings(runs)
+    known = [run for run in runs if run.config]
+    return arranged(list(zip(settings_of(known), known, strict=True)), runs, naming)
+
+
+def arranged(
+    placed: Sequence[tuple[Settings, StoredRun]],
+    all_runs: Sequence[StoredRun],
+    naming: Naming | None,
+    x: str | None = None,
+) -> Arrangement:
+    """The panels of runs that each come with the settings to file them under. `x` always sets panels apart."""
+    naming = (naming or Naming()).with_titles(run.config for run in all_runs)
+    notes: list[str] = list(map(advice, faults(all_runs)))
+    rows, runs = [row for row, _ in placed], [run for _, run in placed]
     full_names: list[tuple[str, str]] = []
     for stage in ("rule", "attack"):
-        names = naming.labels(stage, {row[stage] for row in rows})
+        names = naming.labels(stage, {row[stage] for row in rows}, always=("f",) if x else ())
         full_names += sorted(
             ((short, full) for full, short in names.items()), key=lambda pair: reading_order(pair[0])
         )
@@ -263,7 +279,7 @@ def arrange(runs: Sequence[StoredRun], naming: Naming | None = None) -> Arrangem
     axes = [key for key in keys if key not in shared]
     shares = {share for run in runs if (share := real_share(run.settings))}
     notes += _version_notes(runs) + sorted(shares, key=reading_order)
-    apart = {*HEATMAP_AXES, *_DEFINE_THE_SCORE}
+    apart = {x, *HEATMAP_AXES, *_DEFINE_THE_SCORE}
     if not all(run.score.is_accuracy for run in runs):
         apart.add("dataset")  # The data give such a score its scale, and may decide the task.
     for stage in ("rule", "attack"):
@@ -280,7 +296,7 @@ def arrange(runs: Sequence[StoredRun], naming: Naming | None = None) -> Arrangem
         alike = [(row, run) for row, run in zip(rows, runs, strict=True) if run.score == score]
         groups = grouped(alike, lambda pair: {key: pair[0][key] for key in axes})
         panels += [_panel(settings, pairs, score) for settings, pairs in groups]
-    return Arrangement(panels, shared, full_names, notes, naming)
+    return Arrangement(panels, shared, full_names, notes, naming, x)
 
 
 def grouped(items: Iterable[_Item], by: Callable[[_Item], Settings]) -> list[tuple[Settings, list[_Item]]]:
@@ -309,7 +325,7 @@ def determines(rows: Sequence[Settings], cause: str, effect: str) -> bool:
     return len({(row.get(cause), row.get(effect)) for row in rows}) == len({row.get(cause) for row in rows})
 
 
-def _settings(runs: Sequence[StoredRun]) -> list[Settings]:
+def settings_of(runs: Sequence[StoredRun]) -> list[Settings]:
     """Each run's settings under the same keys, with None for those that follow from others or are unused."""
     blank = dict.fromkeys(key for run in runs for key in run.settings)
     derived = {

@@ -18,11 +18,14 @@ from jaxrobust.experiments.presentation.canvas import (
     colours,
     draw_strips,
     label_rows,
+    line_looks,
     round_axis,
     score_axis,
+    setting_axis,
     subplots,
 )
-from jaxrobust.experiments.presentation.naming import pair_title, reading_order, titled
+from jaxrobust.experiments.presentation.lines import lines_of
+from jaxrobust.experiments.presentation.naming import capitalised, pair_title, reading_order, titled
 from jaxrobust.experiments.presentation.panels import (
     HEATMAP_AXES,
     Arrangement,
@@ -33,15 +36,12 @@ from jaxrobust.experiments.presentation.panels import (
     TableCell,
     common_rounds,
 )
-from jaxrobust.experiments.presentation.tables import MISSING
+from jaxrobust.experiments.presentation.tables import MISSING, WORST_CASE
 from jaxrobust.experiments.settings import cohorts
 from jaxrobust.experiments.settings.syntax import NONE, parse_rounds, period_of
 from jaxrobust.experiments.store.results import StoredRun
 from jaxrobust.experiments.store.rounds import RoundRecord
 from jaxrobust.experiments.store.tally import RECALL
-
-# Neighbouring rules differ in their dashes too, so that one curve cannot hide another that equals it.
-_LINE_STYLES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 
 # The key says whether the client attacked and whether it was rejected. Mistakes get warm colours and are on top.
 _VERDICTS = {
@@ -50,6 +50,7 @@ _VERDICTS = {
     (False, True): ("honest, rejected", "#e69f00"),
     (True, False): ("attacker, kept", "#b2182b"),
 }
+_RING: dict[str, Any] = {"marker": "o", "fillstyle": "none", "linestyle": ""}
 _CORNERS = np.array([(-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)])
 
 Judged = Mapping[str, tuple[StoredRun, list[RoundRecord]]]
@@ -64,10 +65,7 @@ def curves(panel: Panel, measure: Measure, all_rules: Sequence[str]) -> Figure:
         measure.title + (", mean ± standard deviation over seeds" if has_bands else ""), panel.settings
     )
     figure, plots = subplots(title, panel.attacks(measure.column), height=2.7 + 0.05 * len(panel.rules))
-    looks: dict[str, dict[str, Any]] = {
-        rule: {"color": f"C{i % 10}", "linestyle": _LINE_STYLES[(i + i // 10) % len(_LINE_STYLES)]}
-        for i, rule in enumerate(all_rules)
-    }
+    looks = line_looks(all_rules)
     legend: dict[str, Any] = {rule: Line2D([], [], **looks[rule]) for rule in panel.rules}
     lines = {place: _curve(cell, measure) for place, cell in panel.cells.items()}
     scale = Scale.of(measure, np.concatenate([mean for _, mean, _ in lines.values()]))
@@ -97,9 +95,8 @@ def curves(panel: Panel, measure: Measure, all_rules: Sequence[str]) -> Figure:
                 legend["diverged or off the scale"] = Line2D([], [], color="k", marker=marker, linestyle="")
                 lost += 1
             if cell.is_past_bound:
-                ring: dict[str, Any] = {"marker": "o", "fillstyle": "none", "linestyle": ""}
-                plot.plot(rounds[-1], np.clip(mean[-1], low, high), color=looks[rule]["color"], **ring)
-                legend["past the bound of the rule"] = Line2D([], [], color="k", **ring)
+                plot.plot(rounds[-1], np.clip(mean[-1], low, high), color=looks[rule]["color"], **_RING)
+                legend["past the bound of the rule"] = Line2D([], [], color="k", **_RING)
             if not cell.ended:
                 plot.plot(rounds[-1], np.clip(mean[-1], low, high), "kx", clip_on=measure.is_percent)
                 legend["unfinished"] = Line2D([], [], color="k", marker="x", linestyle="")
@@ -108,6 +105,49 @@ def curves(panel: Panel, measure: Measure, all_rules: Sequence[str]) -> Figure:
         round_axis(plot)
         plot.set_xlim(0, None)
         score_axis(plot, scale, measure, panel.score.label)
+    add_legend(figure, legend)
+    return figure
+
+
+def against_x(layout: Arrangement, settings: Settings, panels: Sequence[Panel], measure: Measure) -> Figure:
+    """The final measure against the setting in which the panels differ, for each attack and for the worst of them."""
+    (rules, attacks), x, looks = lines_of(panels, measure), str(layout.x), line_looks(layout.rules)
+    cells = {(name, rule): [panel.cell(rule, name) for panel in panels] for name in attacks for rule in rules}
+    for rule in rules if len(attacks) > 1 else ():
+        cells[capitalised(WORST_CASE), rule] = [
+            one.worst(rule, measure)
+            if one.attacks_scored(rule, measure.column) == len(attacks)
+            else TableCell()
+            for one in panels
+        ]
+    factor, xs = 100 if measure.is_percent else 1, np.array([panel.settings[x] for panel in panels])
+    spreads = {
+        key: factor * np.array([one.spread(measure.column) for one in own]).T for key, own in cells.items()
+    }
+    has_bands = any(panel.seeds > 1 for panel in panels)
+    title = titled(f"{measure.title} by {x}" + ", mean ± standard deviation over seeds" * has_bands, settings)
+    figure, plots = subplots(
+        title, list(dict.fromkeys(name for name, _ in cells)), height=2.9 + 0.05 * len(rules)
+    )
+    scale = Scale.of(measure, [mean for mean, _ in spreads.values()])
+    low, high = (-np.inf, np.inf) if measure.is_percent else scale.limits()
+    legend: dict[str, Any] = {rule: Line2D([], [], marker=".", **looks[rule]) for rule in rules}
+    for (name, rule), (mean, std) in spreads.items():
+        plot, colour, has_run = plots[name], looks[rule]["color"], ~np.isnan(mean)
+        is_beyond = np.isinf(mean) | (mean < low) | (mean > high)
+        line = np.where(is_beyond, np.nan, mean)
+        plot.plot(xs[has_run], line[has_run], marker=".", label=rule, **looks[rule])
+        band = np.clip([line - std, line + std], low, high)[:, has_run]
+        plot.fill_between(xs[has_run], *band, color=colour, alpha=0.2, lw=0)
+        if is_beyond.any():
+            marker = _mark_beyond(plot, xs[is_beyond], measure, colour, rules.index(rule))
+            legend["diverged or off the scale"] = Line2D([], [], color="k", marker=marker, linestyle="")
+        if (is_past := has_run & [cell.is_past_bound for cell in cells[name, rule]]).any():
+            plot.plot(xs[is_past], np.clip(mean[is_past], low, high), color=colour, markersize=8, **_RING)
+            legend["past the bound of the rule"] = Line2D([], [], color="k", **_RING)
+    for plot in plots.values():
+        setting_axis(plot, "Byzantine clients" if x == "byzantine" else x, xs)
+        score_axis(plot, scale, measure, panels[0].score.label)
     add_legend(figure, legend)
     return figure
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from jaxrobust.experiments.presentation.intervals import difference
 from jaxrobust.experiments.presentation.naming import (
     Phrase,
     Span,
@@ -29,7 +30,11 @@ if TYPE_CHECKING:
 
 MISSING = "n/a"
 
-RATES = ("lr", "server_lr")
+WORST_CASE = "worst case"
+
+_BOLD = "A figure is bold if it beats every other {} in a paired test over the seeds, at the 5% level."
+# Shares of a test set take few values, so that some seeds can agree by chance. This is the step of a small set.
+_STEP = 0.002
 
 
 class Entry(NamedTuple):
@@ -40,12 +45,16 @@ class Entry(NamedTuple):
         mean: The unrounded value. With NaN, the figure is left out of the comparison.
         higher_is_better: The direction, from the defender's point of view.
         remarks: What a reader must know about this figure, such as that a seed diverged.
+        by_seed: For a figure that is a matter of chance, each seed's values under the attacks of which it is the worst.
+        step: The least difference between two of those values.
     """
 
     text: str
     mean: float = math.nan
     higher_is_better: bool = True
     remarks: Sequence[str] = ()
+    by_seed: Sequence[Mapping[int, float]] = ()
+    step: float = 0.0
 
     @classmethod
     def of(cls, measure: Measure, spread: Spread, *remarks: str) -> "Entry":
@@ -82,13 +91,25 @@ def with_best_marked(
 
 
 def _is_best(entry: Entry, rivals: Sequence[Entry]) -> bool:
-    """Whether it looks as good as the best rival once both are rounded. A lone figure beats nothing."""
+    """Whether its seeds beat every rival's or, for an exact figure, it rounds to the best. A lone one beats nothing."""
     if len(rivals) < 2 or not math.isfinite(entry.mean):
         return False
+    if entry.by_seed:
+        return all(_beats(entry, rival) for rival in rivals if rival is not entry)
     sign = 1 if entry.higher_is_better else -1
     best = max(rivals, key=lambda rival: sign * rival.mean)
     shown, best_shown = (float(one.text.split()[0]) for one in (entry, best))
     return sign * shown >= sign * best_shown
+
+
+def _beats(entry: Entry, rival: Entry) -> bool:
+    seeds = set.intersection(*map(set, [*entry.by_seed, *rival.by_seed]))
+    sign = 1 if entry.higher_is_better else -1
+    if len(seeds) < 2 or sign * entry.mean <= sign * rival.mean:
+        return False
+    ours, theirs = ([[row[seed] for seed in seeds] for row in one.by_seed] for one in (entry, rival))
+    _, low, high = difference(ours, theirs, entry.higher_is_better, entry.step)
+    return low > 0 if entry.higher_is_better else high < 0
 
 
 def _phrase(entry: Entry, is_best: bool) -> Phrase:
@@ -159,7 +180,8 @@ class Section:
         return ()
 
     def tables(self, layout: Arrangement, panel: Panel) -> Iterable[Table]:
-        return ()
+        """By default, the table of each of its measures."""
+        return (final_table(layout, panel, measure) for measure in self.measures(panel))
 
     def summary(self, panel: Panel, cell: TableCell) -> dict[str, Any]:
         """Further columns of summary.csv. Each takes the place of the mean of any metric of its name."""
@@ -194,21 +216,24 @@ def final_table(layout: Arrangement, panel: Panel, measure: Measure) -> Table:
     rows = [
         [final_entry(panel.cell(rule, attack), measure, seeds) for attack in attacks] for rule in panel.rules
     ]
-    notes = [f"The figures are taken after the last round{over_seeds(seeds)}.", *_direction(measure)]
+    notes = [f"The figures are taken after the last round{over_seeds(seeds)}.", *direction(measure)]
     if len(attacks) > 1:
-        header.append("worst case")
+        header.append(WORST_CASE)
         notes.append("The worst case is the worst mean in its row.")
         for rule, row in zip(panel.rules, rows, strict=True):
-            worst, scored = panel.worst(rule, measure), panel.attacks_scored(rule, measure.column)
-            if 0 < scored < len(attacks):  # The true worst case may be worse, so this one must not win.
-                row.append(
-                    final_entry(worst, measure, seeds, f"{scored} of {len(attacks)} attacks").unranked()
-                )
-            else:
-                row.append(final_entry(worst, measure, seeds))
+            row.append(worst_entry(panel, rule, measure, attacks, seeds))
     if measure.if_diverged and any(cell.count("diverged") for cell in panel.cells.values()):
         notes.append(measure.if_diverged)
-    return table_of_runs(layout, panel.settings, measure.title, header, _by_rule(panel, rows), notes)
+    table = table_of_runs(layout, panel.settings, measure.title, header, _by_rule(panel, rows), notes)
+    return table._replace(bold=_BOLD.format("in its column"))
+
+
+def worst_entry(panel: Panel, rule: str, measure: Measure, attacks: Sequence[str], usual_seeds: int) -> Entry:
+    worst, scored = panel.worst(rule, measure), panel.attacks_scored(rule, measure.column)
+    if 0 < scored < len(attacks):  # The true worst case may be worse, so this one must not win.
+        return final_entry(worst, measure, usual_seeds, f"{scored} of {len(attacks)} attacks").unranked()
+    by_seed = [panel.cell(rule, attack).by_seed(measure.column) for attack in attacks]
+    return final_entry(worst, measure, usual_seeds)._replace(by_seed=by_seed)
 
 
 def detection_table(layout: Arrangement, panel: Panel) -> Table:
@@ -238,42 +263,17 @@ def best_round_table(layout: Arrangement, panel: Panel) -> Table:
             return final_entry(cell, test._replace(column=score.validation), seeds)
         round_, final = cell.best_round(score), final_entry(cell, test, seeds)
         best = Entry.of(test, cell.spread(score.test, round_), *final.remarks)
-        return best._replace(text=f"{best.text} at {round_}; final {final.text}")
+        # The round is chosen apart for each attack and on these same seeds, so it ranks no rule.
+        return best.unranked()._replace(text=f"{best.text} at {round_}; final {final.text}")
 
     rows = [[entry(panel.cell(rule, attack)) for attack in panel.attacks()] for rule in panel.rules]
     notes = [
         f"The figures are taken at the round with the best mean validation {score.label}{over_seeds(seeds)}.",
         "Each is followed by that round and by the figure after the last round.",
-        *_direction(test),
+        *direction(test),
     ]
     subject, header = f"{test.title} at the best round", ["rule", *panel.attacks()]
     return table_of_runs(layout, panel.settings, subject, header, _by_rule(panel, rows), notes)
-
-
-def best_rate_table(layout: Arrangement, settings: Settings, panels: Sequence[Panel]) -> Table:
-    seeds, score, test = max(panel.seeds for panel in panels), panels[0].score, panels[0].test
-    varying = [key for key in RATES if len({panel.settings.get(key) for panel in panels}) > 1]
-
-    def entry(rule: str, attack: str) -> Entry:
-        tried = [panel for panel in panels if panel.cell(rule, attack).has(score.validation)]
-        if not tried:
-            return Entry(MISSING)
-        best = max(tried, key=lambda one: score.rank(one.cell(rule, attack).spread(score.validation).mean))
-        remarks: list[str] = list(
-            filter(None, [layout.naming.listed({k: best.settings[k] for k in varying})])
-        )
-        remarks += [f"{len(tried)} of {len(panels)} rates"] if len(tried) < len(panels) else []
-        return final_entry(best.cell(rule, attack), test, seeds, *remarks)
-
-    merged = Panel(settings, {pair: cell for panel in panels for pair, cell in panel.cells.items()}, score)
-    rows = [[entry(rule, attack) for attack in merged.attacks()] for rule in merged.rules]
-    notes = [
-        f"The figures are taken after the last round{over_seeds(seeds)}.",
-        f"Each rule and attack has the rate with the best mean validation {score.label}.",
-        *_direction(test),
-    ]
-    subject, header = f"{test.title} at the best learning rate", ["rule", *merged.attacks()]
-    return table_of_runs(layout, settings, subject, header, _by_rule(merged, rows), notes)
 
 
 def _by_rule(panel: Panel, rows: Sequence[Sequence[Entry]]) -> list[list[str]]:
@@ -291,7 +291,7 @@ def table_by_pair(
     """A table with a row for each rule and attack. Rules are compared under the same attack."""
     rows = with_best_marked([[*pair, *row] for pair, row in figures.items()], group=lambda row: row[1])
     table = table_of_runs(layout, panel.settings, subject, ["rule", "attack", *header], rows, notes, labels=2)
-    return table._replace(bold="The best mean under each attack is bold.")
+    return table._replace(bold=_BOLD.format("rule's under the same attack"))
 
 
 def final_entry(cell: TableCell, measure: Measure, usual_seeds: int, *remarks: str) -> Entry:
@@ -311,10 +311,11 @@ def final_entry(cell: TableCell, measure: Measure, usual_seeds: int, *remarks: s
             f"no attack in {100 * idle / sum(run.config['rounds'] for run in cell.ended):.3g}% of rounds"
         )
     entry = Entry.of(measure, cell.spread(measure.column), *said)
+    entry = entry._replace(by_seed=[cell.by_seed(measure.column)], step=_STEP * measure.is_percent)
     return entry.unranked() if measure.if_diverged and cell.count("diverged") else entry
 
 
-def _direction(measure: Measure) -> list[str]:
+def direction(measure: Measure) -> list[str]:
     """A note on which way is better, unless the figure is an accuracy that should be high."""
     return [] if measure.is_percent and measure.higher_is_better else [f"{capitalised(measure.direction)}."]
 

@@ -1,6 +1,7 @@
 """Tables and plots of a run or a sweep. Runs are averaged only if they differ in nothing but their seed."""
 
 import io
+import itertools
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -8,6 +9,7 @@ from rich.console import RenderableType
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.presentation import formats
 from jaxrobust.experiments.presentation.formats import Picture, html_page, latex
+from jaxrobust.experiments.presentation.lines import along
 from jaxrobust.experiments.presentation.naming import Naming
 from jaxrobust.experiments.presentation.panels import Arrangement, arrange
 from jaxrobust.experiments.report import contents
@@ -17,19 +19,22 @@ from jaxrobust.experiments.store.results import read_runs
 __all__ = ["terminal_tables", "write_report"]
 
 
-def terminal_tables(folder: str | Path) -> list[RenderableType]:
+def terminal_tables(folder: str | Path, *, x: str | None = None) -> list[RenderableType]:
     """The tables of final scores that `jaxrobust report` prints.
 
     Args:
         folder: The folder of a run or of a sweep.
+        x: A numeric setting, such as `"byzantine"` or `"rule.radius"`. The tables then have a column for each value.
 
     Returns:
         The tables, which `rich.print` or a rich console can print.
     """
-    return [formats.Terminal(table) for table in contents.main_tables(arrange(read_runs(folder)))]
+    runs = read_runs(folder)
+    tables = contents.main_tables(arrange(runs)) if x is None else contents.line_tables(along(runs, x))
+    return [formats.Terminal(table) for table in tables]
 
 
-def write_report(folder: str | Path, out: str | Path | None = None) -> list[Path]:
+def write_report(folder: str | Path, out: str | Path | None = None, *, x: str | None = None) -> list[Path]:
     """Write the tables, the plots and one HTML page with them all, as `jaxrobust report` does.
 
     The LaTeX tables, the page and the plots show each method's proper name. A file `names.toml` in `folder`
@@ -38,17 +43,20 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> list[Path
     Args:
         folder: The folder of a run or of a sweep. The sweep may still be running.
         out: The folder to write to. By default it is `report` within `folder`.
+        x: A numeric setting. The report then begins with tables and line plots of the final figures against it.
 
     Returns:
         The paths of the files that were written.
     """
     folder = Path(folder).expanduser()
     out = folder / "report" if out is None else Path(out).expanduser()
-    layout, name = arrange(read_runs(folder), Naming.of(folder)), folder.resolve().name
+    runs, naming, name = read_runs(folder), Naming.of(folder), folder.resolve().name
+    layout, lined = arrange(runs, naming), None if x is None else along(runs, x, naming)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a folder")
     main, further = list(contents.main_tables(layout)), list(contents.further_tables(layout))
-    plots, pictures = _draw(layout)
+    main = main if lined is None else contents.line_tables(lined) + main
+    plots, pictures = _draw(layout, lined)
     files: dict[str, str | bytes] = {
         "report.html": html_page(name, main, pictures, further),
         "tables.md": "\n".join(map(formats.markdown, main + further)),
@@ -56,13 +64,15 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> list[Path
         "summary.csv": storage.csv_text(contents.summary_records(layout)),
         **plots,
     }
+    if lined is not None:
+        files[f"{contents.line_stem(lined)}.csv"] = storage.csv_text(contents.summary_records(lined))
     out.mkdir(parents=True, exist_ok=True)
     for file, content in files.items():
         storage.write_atomically(out / file, content)
     return [out / file for file in files]
 
 
-def _draw(layout: Arrangement) -> tuple[dict[str, bytes], list[Picture]]:
+def _draw(layout: Arrangement, lined: Arrangement | None) -> tuple[dict[str, bytes], list[Picture]]:
     """Each plot as PNG and PDF by file name, and as a picture for the page."""
     # Imported here, so that a sweep can show its tables without waiting for matplotlib.
     import matplotlib as mpl
@@ -71,7 +81,9 @@ def _draw(layout: Arrangement) -> tuple[dict[str, bytes], list[Picture]]:
 
     files, pictures = {}, []
     with mpl.rc_context(STYLE):
-        for stem, figure in contents.figures(layout):
+        for stem, figure in itertools.chain(
+            contents.line_figures(lined) if lined else (), contents.figures(layout)
+        ):
             for kind in ("png", "pdf"):
                 figure.savefig(content := io.BytesIO(), format=kind)
                 files[f"{stem}.{kind}"] = content.getvalue()

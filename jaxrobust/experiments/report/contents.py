@@ -1,17 +1,20 @@
 """Chooses what a report holds: its tables, its plots and the columns of summary.csv."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from jaxrobust.experiments.features import FEATURES
-from jaxrobust.experiments.presentation import tables
+from jaxrobust.experiments.presentation import lines, tables, tuning
 from jaxrobust.experiments.presentation.naming import reading_order
 from jaxrobust.experiments.presentation.panels import (
     DETECTION,
     HEATMAP_AXES,
     Arrangement,
+    Measure,
     Panel,
+    Settings,
     TableCell,
     across,
     determines,
@@ -32,8 +35,8 @@ class _Scores(Section):
         "heatmap": "Each figure is the rule's worst mean over the attacks."
     }
 
-    def tables(self, layout: Arrangement, panel: Panel) -> Iterator[Table]:
-        yield tables.final_table(layout, panel, panel.test)
+    def measures(self, panel: Panel) -> list[Measure]:
+        return [panel.test]
 
     def panel_plots(self, layout: Arrangement, panel: Panel) -> Iterator[tuple[str, "Figure"]]:
         from jaxrobust.experiments.presentation import plots
@@ -86,13 +89,37 @@ CAPTIONS = {stem: caption for section in _SECTIONS for stem, caption in section.
 
 
 def main_tables(layout: Arrangement) -> Iterator[Table]:
-    """Each panel's final figures, and then the score at the learning rates that validation chooses."""
+    """Each panel's final figures, and then the score at the settings that validation chooses."""
     for panel in layout.panels:
         for section in _SECTIONS:
             yield from section.tables(layout, panel)
-    for settings, panels in across(layout.panels, tables.RATES):
+    for settings, panels in across(layout.panels, tuning.TUNED):
         if len(panels) > 1 and any(map(tables.is_validated, panels)):
-            yield tables.best_rate_table(layout, settings, panels)
+            yield tuning.tuned_table(layout, settings, panels)
+
+
+def _lines(layout: Arrangement) -> Iterator[tuple[Settings, list[Panel], Measure]]:
+    """Each group of panels that differ only in the arrangement's `x`, with each measure that they have."""
+    x = str(layout.x)
+    for settings, panels in across(layout.panels, [x]):
+        panels.sort(key=lambda panel: panel.settings[x])
+        measures = (one for section in _SECTIONS for panel in panels for one in section.measures(panel))
+        yield from ((settings, panels, measure) for measure in dict.fromkeys(measures))
+
+
+def line_tables(layout: Arrangement) -> list[Table]:
+    return [lines.line_table(layout, *line) for line in _lines(layout)]
+
+
+def line_stem(layout: Arrangement) -> str:
+    """How the names of the files of an arrangement along a setting begin."""
+    return "by_" + re.sub(r"\W", "_", str(layout.x))
+
+
+def line_figures(layout: Arrangement) -> Iterator[tuple[str, "Figure"]]:
+    from jaxrobust.experiments.presentation import plots
+
+    return _numbered([(line_stem(layout), plots.against_x(layout, *line)) for line in _lines(layout)])
 
 
 def further_tables(layout: Arrangement) -> Iterator[Table]:
@@ -111,9 +138,12 @@ def figures(layout: Arrangement) -> Iterator[tuple[str, "Figure"]]:
         for section in _SECTIONS if any(run.metrics for run in panel.runs) else ():
             for stem, figure in section.panel_plots(layout, panel):
                 yield f"{stem}_{number}" if len(layout.panels) > 1 else stem, figure
-    comparisons = [plot for section in _SECTIONS for plot in section.plots(layout)]
-    counts, numbers = Counter(stem for stem, _ in comparisons), Counter[str]()
-    for stem, figure in comparisons:
+    yield from _numbered([plot for section in _SECTIONS for plot in section.plots(layout)])
+
+
+def _numbered(plots: Sequence[tuple[str, "Figure"]]) -> Iterator[tuple[str, "Figure"]]:
+    counts, numbers = Counter(stem for stem, _ in plots), Counter[str]()
+    for stem, figure in plots:
         numbers[stem] += 1
         yield f"{stem}_{numbers[stem]}" if counts[stem] > 1 else stem, figure
 
@@ -122,7 +152,7 @@ def summary_records(layout: Arrangement) -> list[dict[str, Any]]:
     """A record for each rule, attack and setting. Each score has columns of its own, and shares go from 0 to 1."""
     names_scores = not all(panel.score.is_accuracy for panel in layout.panels)
     records = [
-        _record(panel, rule, attack, names_score=names_scores)
+        _record(panel, rule, attack, layout.x, names_score=names_scores)
         for panel in layout.panels
         for rule, attack in sorted(panel.cells, key=lambda pair: list(map(reading_order, pair)))
     ]
@@ -130,14 +160,14 @@ def summary_records(layout: Arrangement) -> list[dict[str, Any]]:
     return [blank | record | {"format_version": FORMAT_VERSION} for record in records]
 
 
-def _record(panel: Panel, rule: str, attack: str, *, names_score: bool) -> dict[str, Any]:
+def _record(panel: Panel, rule: str, attack: str, x: str | None, *, names_score: bool) -> dict[str, Any]:
     cell, score = panel.cell(rule, attack), panel.score
     has_every_attack = panel.attacks_scored(rule, score.test) == len(panel.attacks())
     stored = cell.runs[0].settings | {"dataset": panel.settings.get("dataset")}
     record = {
         "rule": rule,
         "attack": attack,
-        **{key: stored.get(key) for key in panel.settings},
+        **{key: panel.settings[key] if key == x else stored.get(key) for key in panel.settings},
         **({"score": score.name, "higher_is_better": score.higher_is_better} if names_score else {}),
         "seeds": len(cell.ended),
         **{status: cell.count(status) for status in ("diverged", "unfinished", "damaged")},
