@@ -123,7 +123,7 @@ class Round(TrainingComponent):
             rule=rule_state,
             round=jnp.zeros((), jnp.int32),
             seating=jnp.arange(population, dtype=jnp.int32) if has_aliases else None,
-            poisoned=attack and first_poisoned(setup, attack, of_clients),
+            poisoned=None if attack is None else first_poisoned(setup, attack, of_clients),
             **of_clients,
         )
 

@@ -104,9 +104,8 @@ class _Scorer(Part):
     @functools.cached_property
     def _mixes(self) -> np.ndarray:
         """Each client's number of training examples of each class that has test examples."""
-        return np.stack([self._counts(self._run.dataset.train.y[share]) for share in self._shares]) * (
-            self._tested > 0
-        )
+        counts = [self._counts(self._run.dataset.train.y[share]) for share in self._shares]
+        return np.where(self._tested > 0, counts, 0)
 
     @property
     def _sizes(self) -> np.ndarray:
@@ -145,7 +144,7 @@ class _Scorer(Part):
                 for place, model in enumerate(evaluation.models)
             ]
         of_classes, of_clients = zip(*of_models, strict=True)
-        combined = np.concatenate if has_own_model else functools.partial(np.mean, axis=0)
+        combined: Any = np.concatenate if has_own_model else functools.partial(np.mean, axis=0)
         scores = {score: combined([one[score] for one in of_clients]) for score in of_clients[0]}
         if (
             run.config.privacy == NONE
