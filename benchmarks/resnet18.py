@@ -1,7 +1,8 @@
 """The same round of ResNet-18 in jaxrobust, and in a torch loop over the clients.
 
 It has 20 clients, 4 of which run ALIE, and uses batches of 64 images of 32x32x3, NNM and the trimmed mean.
-Both compute the 16 honest gradients, and take the median of the BatchNorm statistics.
+Both take the median of the BatchNorm statistics. Our attackers train too, so that they have statistics to
+report, while the torch loop trains only the 16 honest clients.
 """
 
 import concurrent.futures
