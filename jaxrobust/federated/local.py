@@ -1,7 +1,6 @@
 """What a client does in a round, as pieces that wrap each other. A server's round and gossip both run them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,6 +31,7 @@ from jaxrobust.federated.optimizers import Resumed, checked_optimizer, lasting
 
 # These are folded into keys. They are far from the step and example numbers that are folded in too.
 NOISE, COMPRESSION = 0xD1FFD1FF, 0xC0DEC0DE
+_CHEAP_COPY = 2**16  # Copying so many values costs less than a branch takes to compile and to run.
 
 
 class Local(TrainingComponent):
@@ -258,7 +258,11 @@ def with_momentum(
     # If XLA fused reading the state into a write of only some of its rows, it would copy the whole state first.
     # `stored` prevents that, but on a mesh it would cost each device more memory than it saves.
     is_part = isinstance(ids, slice) and count < Layout.of(before)[1]
-    step = functools.partial(stored, blend) if is_part and mesh_of((before, updates)) is None else blend
+    is_copied = is_part and mesh_of((before, updates)) is None
+
+    def step(memory: Array, new: Array) -> Array:
+        return stored(blend, memory, new) if is_copied and memory.size > _CHEAP_COPY else blend(memory, new)
+
     momenta = jax.tree.map(step, before, updates)
     # One non-finite update must not spoil a client's momentum for the rest of the run.
     kept = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), momenta)
