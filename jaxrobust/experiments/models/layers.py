@@ -41,7 +41,10 @@ def conv_general_dilated(
         padding: `"SAME"`, `"VALID"`, or the pixels to add before and after each spatial axis.
         **options: The further keywords of `lax.conv_general_dilated`.
     """
-    library = partial(lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+
+    def library(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(images, kernel, strides, padding, **options)
+
     result = jax.eval_shape(library, images, kernel)
     if not (_are_ordinary(**options) and jnp.issubdtype(result.dtype, jnp.floating) and result.size):
         return library(images, kernel)
