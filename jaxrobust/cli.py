@@ -175,7 +175,7 @@ def _leaderboard(
     ] = False,
     trials: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="For each rule. By default 6, or 16 for gpu; 0 tunes nothing."),
+        typer.Option(min=0, metavar="N", help="For each rule. By default 4, or 16 for gpu; 0 tunes nothing."),
     ] = None,
     seeds: _Seeds = None,
     out: Annotated[Path | None, typer.Option(help="The sweep's folder. By default runs/leaderboard.")] = None,

@@ -294,7 +294,7 @@ def leaderboard(
         rule: A further rule to rank, or a list of them.
         attack: A further attack, or a list of them.
         only: Your rules or attacks replace those of the preset.
-        trials: The number of trials for each rule. By default it is 6, or 16 for `"gpu"`, and 0 tunes nothing.
+        trials: The number of trials for each rule. By default it is 4, or 16 for `"gpu"`, and 0 tunes nothing.
         seeds: The number of seeds. By default it is 3, or 5 for `"gpu"`.
         out: The sweep's folder, which also gets the table. Without one, nothing is stored.
         dry_run: Only check the settings, and return a row for each run.

@@ -80,7 +80,7 @@ PRESETS = {
         ),
         seeds=3,
         tune={"lr": {"log": [0.03, 1]}, "momentum": _MOMENTA, "weight_decay": {"log": [0.002, 0.3]}},
-        trials=6,
+        trials=4,
     ),
     "backdoors": Preset(
         _SHARED
@@ -96,7 +96,7 @@ PRESETS = {
         ),
         seeds=3,
         tune={"lr": {"log": [0.03, 1]}, "momentum": _MOMENTA, "weight_decay": {"log": [0.002, 0.3]}},
-        trials=6,
+        trials=4,
         keep=0.95,
     ),
     "gpu": Preset(
