@@ -112,4 +112,5 @@ def test_every_cell_of_an_example_grid_is_a_valid_config(path, tmp_path, monkeyp
         cells = grid.expand_grid(table, {})
     assert len(cells) > 1
     for cell in cells:
-        resolution.resolve(config.make_config(cell.settings))
+        is_baseline = "byzantine=0" in cell.label  # A sweep drops the attack there.
+        resolution.resolve(config.make_config(cell.settings), attack_needs_attackers=not is_baseline)

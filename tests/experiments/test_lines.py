@@ -68,6 +68,19 @@ def test_a_fixed_f_alone_is_one_line_that_names_it(tmp_path, by):
     assert (rule, figures) == ("nnm:f=2,cge:f=2" if by == "tolerate" else "nnm:f=2,cge", ["60.0"] * 2)
 
 
+def test_on_a_graph_each_nodes_own_f_is_one_line_and_a_fixed_f_another(tmp_path):
+    for byzantine, nodes in ((0, None), (1, "5"), (2, "4/5")):
+        graph = {"topology": "complete", "byzantine": byzantine, "byzantine_nodes": nodes}
+        graph |= {"attack": "isolation" if byzantine else "none"}
+        write_run(tmp_path, 0.8, rule=f"ios:f={byzantine}", node_f="own", **graph)
+        write_run(tmp_path, 0.7, rule="ios:f=1", node_f="same", **graph)
+    [table] = tables_along(tmp_path, "byzantine")
+    assert table.rows == [
+        ["ios", "isolation", "80.0", "80.0", "80.0"],
+        ["ios:f=1", "isolation", "70.0", "70.0", "70.0 (past the bound)"],
+    ]
+
+
 def test_other_settings_get_tables_of_their_own_unless_they_follow(tmp_path):
     for sampled, byzantine in itertools.product((10, 20), (0, 8, 16)):
         f, attack = byzantine * sampled // 40, "ipm" if byzantine else "none"
@@ -118,10 +131,10 @@ def test_every_measure_gets_its_lines_and_a_diverged_run_its_mark(tmp_path):
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        ("byzantin", "did you mean 'byzantine'"),
-        ("seed", "unknown setting"),
+        ("byzantin", "give --x byzantine"),
+        ("seed", "no setting"),
         ("lr", "give --x byzantine"),
-        ("split", "no two numbers"),
+        ("split", "no setting that has two numbers"),
         ("rule.radius", "rule.clip.radius or rule.clipped_mean.radius"),
     ],
 )

@@ -29,7 +29,7 @@ from jaxrobust.experiments.settings.listing import KINDS
 from jaxrobust.experiments.settings.syntax import (
     NONE,
     StageText,
-    choose,
+    format_value,
     map_stages,
     read_value,
     stages_in,
@@ -53,18 +53,12 @@ _OF_THE_ATTACKERS = (
 def along(runs: Sequence[StoredRun], x: str, naming: Naming | None = None) -> Arrangement:
     """Like `arrange`, but a rule or an attack has one label at every value of `x`. A run may be in several lines."""
     known = [run for run in runs if run.config]
-    x = _spelt(x)
+    if (spelt := _spelt(str(x))) is None:
+        raise _no_axis(x, known)
+    x = spelt
     points = [(_with_x(row, run, x), run) for row, run in zip(settings_of(known), known, strict=True)]
     if len({row[x] for row, _ in points} - {None}) < 2:
-        options = " or ".join(_varying(known))
-        raise UserError(
-            f"these runs have no two numbers for {x}; "
-            + (
-                f"give --x {options}"
-                if options
-                else "sweep over it, as with byzantine = [0, 2, 4] under [grid]"
-            )
-        )
+        raise _no_axis(x, known)
     points, notes = _at_every_x(_with_following_f(points, x), x)
     points, ties = _without_ties(points, x)
     # Runs that differ only in what a line leaves out, as an f that the rule lacks, are the same experiment.
@@ -74,10 +68,17 @@ def along(runs: Sequence[StoredRun], x: str, naming: Naming | None = None) -> Ar
     return layout
 
 
-def _spelt(x: str) -> str:
-    setting, dot, argument = str(x).strip().removeprefix("--").partition(".")
-    setting = choose(setting, KINDS if dot else (one for one in SETTINGS if one != "seed"), "setting for --x")
-    return setting + dot + argument
+def _spelt(x: str) -> str | None:
+    """The canonical spelling, or None if it names no setting or argument that a line could follow."""
+    typed, dot, argument = x.strip().removeprefix("--").partition(".")
+    settings = KINDS if dot else (one for one in SETTINGS if one != "seed")
+    return next((setting + dot + argument for setting in settings if same_word(setting, typed)), None)
+
+
+def _no_axis(x: str, runs: Sequence[StoredRun]) -> UserError:
+    options = " or ".join(_varying(runs))
+    remedy = f"give --x {options}" if options else "sweep over it, as with byzantine = [0, 2, 4] under [grid]"
+    return UserError(f"{x!r} is no setting that has two numbers among these runs; {remedy}")
 
 
 def _number(value: Any) -> float | None:
@@ -127,7 +128,10 @@ def _with_x(row: Settings, run: StoredRun, x: str) -> Settings:
 
 def _with_following_f(points: Sequence[_Point], x: str) -> list[_Point]:
     """Each rule without any `f` that follows the attackers. Where a fixed `f` equals that, the run is in both lines."""
-    spellings = [_spellings(row["rule"], f) for (row, _), f in zip(points, _followed(points, x), strict=True)]
+    spellings = [
+        _spellings(row["rule"], f)[: 1 if row["node_f"] == "own" else None]  # A node's own f is never fixed.
+        for (row, _), f in zip(points, _followed(points, x), strict=True)
+    ]
     uses, lines = Counter(itertools.chain(*spellings)), set[str]()
     for own in sorted(spellings, key=len):
         if lines.isdisjoint(own):
@@ -170,9 +174,7 @@ def _at_every_x(points: Sequence[_Point], x: str) -> tuple[list[_Point], list[st
     if not (others := [(row, run) for row, run in points if row[x] is None]):
         return placed, []
     if stage not in ("rule", "attack"):
-        return placed, [
-            advice(f"Left out: {len({run.folder for _, run in others})} runs that have no number for {x}.")
-        ]
+        return placed, [advice(f"The runs that have no number for {x} are left out.")]
     values = {row[x] for row, _ in placed}
     flat = [(row | {x: value}, run) for row, run in others for value in values]
     return placed + flat, [f"Any {stage} that has no number for {x} has the same figures at every value."]
@@ -187,7 +189,7 @@ def _without_ties(points: Sequence[_Point], x: str) -> tuple[list[_Point], list[
         if len({row[key] for row in rows}) > 1 and determines(rows, x, key)
     ]
     notes = [
-        f"As {x} rises, {key} is {', '.join(str(one or 0) for one in {row[x]: row[key] for row in rows}.values())}."
+        f"As {x} rises, {key} is {', '.join(format_value(one) for one in {row[x]: row[key] for row in rows}.values())}."
         for key in sorted(tied)
     ]
     blank = dict.fromkeys({*tied, "tolerate", *["byzantine_per_round"] * _are_in_proportion(points)} - {x})
