@@ -94,7 +94,8 @@ def _is_small(structure: Any, leaves: tuple[Any, ...]) -> bool:
 
 def _quick_compilation(alone: bool) -> tuple[tuple[str, Any], ...]:
     """XLA's options that halve the time to compile, and slow a small round by up to a quarter. XLA_FLAGS prevail."""
-    options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
     options |= {} if alone else {"xla_cpu_parallel_codegen_split_count": 1}
-    options |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    if jax.__version_info__ < (0, 11):  # The older code generator, which is faster without YNNPACK's threads.
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
     return tuple(pair for pair in options.items() if pair[0] not in os.environ.get("XLA_FLAGS", ""))

@@ -36,6 +36,7 @@ from jaxrobust.experiments.store import models, staleness, storage
 from jaxrobust.experiments.store.identity import Shelf
 from jaxrobust.experiments.store.score import Score
 from jaxrobust.experiments.tasks import Classification, NextToken
+from jaxrobust.federated.attackers import trains
 from jaxrobust.federated.batching import shapes_of
 from jaxrobust.federated.model_state import has_statistics
 from jaxrobust.federated.recipes import Traits
@@ -246,6 +247,8 @@ class Simulation:
         """Refuse an attack that skips a usual round of a random cohort. The run would bear its name for nothing."""
         settings, attack = self.config.model_dump(), self.cell.attack
         if not cohorts.is_random(settings) or not isinstance(attack, Attack) or declared(attack) - {"key"}:
+            return
+        if trains(attack):  # It needs the clients, which only a round has.
             return
         f, n = cohorts.usual_attackers(settings), settings["clients_per_round"]
         known = outline(self.model_shapes[0], f if self.config.knowledge == "own" else n - f)
