@@ -42,6 +42,7 @@ nav:
           - devices.md
       - Judging a defence:
           - adaptive.md
+          - comparing.md
           - leaderboard.md
           - detection.md
           - backdoors.md

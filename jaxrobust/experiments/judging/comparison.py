@@ -145,9 +145,9 @@ class Comparison:
     def _required(self, baseline: Tuning) -> float | None:
         if not baseline.outcomes[0]:
             return None
-        return self._design.required(
-            (baseline.outcomes[baseline.best][NONE] or self._refuse_baseline()).score
-        )
+        outcome = baseline.outcomes[baseline.best][NONE] or self._refuse_baseline()
+        # The best trial tends to lie just within the limit, and would then often miss it on the test set.
+        return self._design.required(outcome.score, share_of_loss=0.5)
 
     def _refuse_baseline(self) -> NoReturn:
         reasons = " ".join([*why_not_run(self._refused), *self.failures])

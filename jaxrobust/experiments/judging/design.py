@@ -100,9 +100,11 @@ class Design:
     def backdoors(self) -> list[str]:
         return [attack for attack, full in self.attacks.items() if backdoor_stage(full)]
 
-    def required(self, undefended: float) -> float:
+    def required(self, undefended: float, share_of_loss: float = 1) -> float:
         """The score that a defence must keep, given the baseline's. Both have the sign that makes higher better."""
-        return math.nan if self.keep is None else undefended - (1 - self.keep) * abs(undefended)
+        return (
+            math.nan if self.keep is None else undefended - share_of_loss * (1 - self.keep) * abs(undefended)
+        )
 
     def final_cells(self, defence: Defence, trial: Trial) -> list[GridCell]:
         return [defence.cell(trial, attack, seed) for attack in self.attacks for seed in self.seeds]

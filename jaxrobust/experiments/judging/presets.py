@@ -84,15 +84,12 @@ PRESETS = {
     ),
     "backdoors": Preset(
         _SHARED
-        | {"dataset": "digits", "model": "logistic", "clients": 15, "byzantine": 3}
+        | {"dataset": "digits", "model": "logistic", "clients": 20, "byzantine": 2}
         | {"rounds": 60, "eval_every": 60, "local_steps": 3, "lr": 0.3},
         _rules(radius=0.3, votes=4, k=65, groups=10, sign_rate={"server_lr": 0.02}, crfl="crfl"),
         (
-            NONE,
-            "pixel_backdoor",
-            "model_replacement",
-            "pgd_backdoor:radius=0.3",
-            "lookahead_backdoor:steps=0",
+            *(NONE, "pixel_backdoor:size=2", "model_replacement:size=2", "pgd_backdoor:radius=0.1:size=2"),
+            "lookahead_backdoor:size=2:steps=0",
         ),
         seeds=3,
         tune={"lr": {"log": [0.03, 1]}, "momentum": _MOMENTA, "weight_decay": {"log": [0.002, 0.3]}},

@@ -59,11 +59,7 @@ def publish_verdict(folder: Path, name: str, verdict: Verdict, table: Table, rec
     details = {
         "differences": _differences(verdict),
         "by_attack": _by_attack(verdict),
-        "trials": [
-            _identity(line) | trial | _VERSION
-            for line in verdict.standings
-            for trial in line.tuning.records()
-        ],
+        "trials": _trials(verdict),
     }
     for stem, rows in details.items():
         if rows:
@@ -167,8 +163,8 @@ def _how_it_is_judged(verdict: Verdict) -> list[str]:
         notes.append("Lower is better.")
     if design.keep is not None:
         notes.append(
-            f"A rule has a rank only if its {_lowered(test.title)} under every attack is no worse than "
-            f"{test.text(verdict.required)}, which keeps {100 * design.keep:g}% of the mean's without an attack."
+            f"A rule has a rank only if its {_lowered(test.name)} under every attack is no worse than "
+            f"{test.text(verdict.required)}{'%' * test.is_percent}, which keeps {100 * design.keep:g}% of the mean's without an attack."
         )
     elif design.backdoors:
         notes.append(f"A backdoor counts here only by its harm to the {_lowered(test.name)}.")
@@ -281,6 +277,15 @@ def _differences(verdict: Verdict) -> Records:
             **_VERSION,
         }
         for (i, line), (j, other) in itertools.combinations(enumerate(verdict.ranked), 2)
+    ]
+
+
+def _trials(verdict: Verdict) -> Records:
+    blank = dict.fromkeys(["trial", *(key for line in verdict.standings for key in line.tuning.chosen)])
+    return [
+        _identity(line) | blank | one | _VERSION
+        for line in verdict.standings
+        for one in line.tuning.records()
     ]
 
 
