@@ -48,9 +48,10 @@ def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def select_arrays(arrays: Model, names: Collection[str]) -> Model:
     """The arrays with these names, all of which must be there."""
-    if missing := sorted(set(names) - arrays.keys()):
-        raise ValueError(f"it lacks the array {missing[0]!r}, which other clients train")
-    return {name: arrays[name] for name in names}
+    try:
+        return {name: arrays[name] for name in names}
+    except KeyError as missing:
+        raise ValueError(f"it lacks the array {missing}, which other clients train") from None
 
 
 def stays_finite(old: Model, new: Model) -> bool:
@@ -158,11 +159,13 @@ class Deltas:
         return {name: leaf[0, ...] for name, leaf in stack.items()}
 
     def stack(self, rows: int, *, flat: bool = False) -> PyTree:
-        """The deltas in the first of `rows` rows, as a dict or as one matrix. The other rows may hold anything."""
+        """The deltas in the first of `rows` rows, as a dict or as one matrix. The other rows hold NaN."""
         stack: PyTree = (
             host.empty(((rows, self.layout.size), self.layout.dtype))[0] if flat else self._empty(rows)
         )
         self._subtract(self._trained, self._by_name(stack))
+        for leaf in jax.tree.leaves(stack):
+            leaf[len(self._trained) :] = np.nan
         return stack
 
     def _by_name(self, values: PyTree) -> Model:

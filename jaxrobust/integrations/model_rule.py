@@ -1,6 +1,7 @@
 """Applying a rule to whole models, which the Flower strategy and the state dict functions share."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import os
@@ -11,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.components.adapters import Adapter, as_rule, asked_for, name_of
+from jaxrobust.core.components.adapters import Adapter, as_component, as_rule, asked_for, is_built_in, name_of
 from jaxrobust.core.components.checks import check_real
 from jaxrobust.core.components.component import compiled, contains, declared, having, needed, parts
+from jaxrobust.core.components.composition import Chain, chain
 from jaxrobust.core.components.keywords import as_weights, checked_keywords, holds_user_component
 from jaxrobust.core.components.running import NOT_ONE_UPDATE, Info, result_of, run_step
 from jaxrobust.core.components.stages import Stage
@@ -156,14 +158,30 @@ def model_keywords(
     return keywords
 
 
-@functools.partial(compiled, quick=True)
-def _step(stack: PyTree, rule: Stage, state: PyTree, keywords: dict[str, Any], wanted: Info | None) -> Any:
-    """A step with its whole `info` or, if `wanted` is None, without the passes over the stack that this takes."""
-    outcome = run_step(Rows.of(stack), rule, state, keywords)
+def _step(with_info: bool, stack: PyTree, rule: Stage, state: PyTree, keywords: dict[str, Any]) -> Any:
+    """A step on a stack whose absent rows hold NaN. Without `info`, XLA spares the passes that it takes."""
+    rows = dataclasses.replace(Rows.of(stack), stored=keywords.get("present"))
+    outcome = run_step(rows, rule, state, keywords)
     if outcome.update is None:
         raise TypeError(NOT_ONE_UPDATE)
-    skipped = {"skipped": outcome.info.get("skipped", False)}
-    return result_of(outcome), outcome.state, skipped if wanted is None else outcome.info | skipped
+    info = {"skipped": outcome.info.get("skipped", False)} | (outcome.info if with_info else {})
+    return result_of(outcome), outcome.state, info
+
+
+_STEPS = {with_info: compiled(functools.partial(_step, with_info), quick=True) for with_info in (False, True)}
+
+
+def _with_components(rule: Stage) -> Stage:
+    """The rule with the component in place of each of the library's functions, which would compile in every round."""
+
+    def same_as(stage: Stage) -> Stage:
+        if not isinstance(stage, Adapter) or stage.binds_context or not is_built_in(stage):
+            return stage
+        component = as_component(stage)
+        is_stateless = type(component).initial_state is Stage.initial_state  # As the function is.
+        return component if is_stateless else stage
+
+    return chain(*map(same_as, rule.stages)) if isinstance(rule, Chain) else same_as(rule)
 
 
 class ModelRule:
@@ -180,7 +198,11 @@ class ModelRule:
         if server_lr is None:
             raise TypeError(f"{owner} needs a value for server_lr, not None; pass 1.0")
         check_real(owner, "server_lr", server_lr, above=0, below=np.inf)
-        self.rule, self.server_lr, self._warn = as_rule(rule), server_lr, functools.cache(warn)
+        self.rule, self.server_lr, self._warn = (
+            _with_components(as_rule(rule)),
+            server_lr,
+            functools.cache(warn),
+        )
         if server_lr != 1 and (found := having(self.rule, "takes_deltas")):
             raise ValueError(
                 f"the result of {name_of(found[0])} must be added to the model as it is, so {owner} needs server_lr=1.0"
@@ -221,7 +243,7 @@ class ModelRule:
         state = self.memory.recall(layout, population)
         stack = deltas.stack(rows, flat=self._may_flatten(layout, state, keywords))
         checked = checked_keywords(self.rule, given, rows)
-        update, next_state, info = _step(stack, self.rule, state, checked, {} if with_info else None)
+        update, next_state, info = _STEPS[with_info](stack, self.rule, state, checked)
         info = jax.tree.map(np.array, info)
         info = jax.tree.map(lambda leaf: leaf[: len(ids)] if leaf.shape[:1] == (rows,) else leaf, info)
         if info["skipped"]:

@@ -223,3 +223,13 @@ def test_a_rule_gets_the_rounds_index_and_may_skip_the_round():
     strategy, replies = RobustStrategy(rule), [reply(w=[1.0]), reply(w=[3.0])]
     assert train_round(strategy, record(w=[0.0]), replies, server_round=1) == (None, None)
     assert train_round(strategy, record(w=[0.0]), replies, server_round=2)[0]["w"] == pytest.approx([2])
+
+
+def test_arrays_are_read_in_any_order_and_a_cut_one_is_malformed():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    whole = Array(values)
+    cut = Array(whole.dtype, whole.shape, whole.stype, whole.data[:-4])
+    replies = [reply(w=whole), reply(w=np.asfortranarray(values)), reply(w=cut)]
+    new, metrics = train_round(RobustStrategy(aggregators.FiniteMean()), record(w=0 * values), replies)
+    np.testing.assert_array_equal(new["w"], values)
+    assert metrics["malformed-replies"] == 1

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 import subprocess
@@ -201,7 +202,8 @@ def test_a_changing_number_of_clients_is_traced_once_and_too_few_are_refused(mon
     )
     for n in range(13, 21):
         deltas = deltas_of(n, n)
-        new = aggregate_state_dicts(aggregators.TrimmedMean(6), ZERO, models_of(ZERO, deltas))
+        rule = aggregators.TrimmedMean(6) if n % 2 else functools.partial(aggregators.trimmed_mean, f=6)
+        new = aggregate_state_dicts(rule, ZERO, models_of(ZERO, deltas))
         np.testing.assert_allclose(new["w"], np.sort(deltas["w"], axis=0)[6:-6].mean(axis=0), atol=1e-6)
     assert traces == [17]
     with pytest.raises(ValueError, match="needs n > 2f, got n=12"):
@@ -276,3 +278,9 @@ def test_a_state_of_another_rule_or_format_is_refused():
         StateDictAggregator(aggregators.ClippedClustering(window=11)).load_state_dict(saved)
     with pytest.raises(ValueError, match="format 2"):
         aggregator.load_state_dict(saved | {"format": 2})
+
+
+def test_a_rules_function_keeps_no_state():
+    aggregator = StateDictAggregator(functools.partial(aggregators.centered_clipping, radius=1.0))
+    first, second = (aggregator(state_dict(0), [state_dict(9)])["fc.weight"] for _ in range(2))
+    assert first == second == pytest.approx(1)

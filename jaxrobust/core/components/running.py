@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxrobust.core.components.component import Component, in_dtype
 from jaxrobust.core.components.context import IN_ORDER, Context, check_bounds, where_tree
@@ -16,11 +16,11 @@ from jaxrobust.core.components.keywords import (
     refuse_dropped_weights,
     refuse_unread,
 )
-from jaxrobust.core.engines.columns import sum_columns, to_stack
-from jaxrobust.core.engines.geometry import combine
+from jaxrobust.core.engines.columns import to_stack
+from jaxrobust.core.engines.geometry import combine, fingerprints
 from jaxrobust.core.engines.selection import normalised
 from jaxrobust.core.kernels.shard import compose
-from jaxrobust.core.numerics import matmul, nan_as_inf, scaled_back
+from jaxrobust.core.numerics import matmul, scaled_back
 from jaxrobust.core.stack.layout import Mask, PyTree
 from jaxrobust.core.stack.rows import Rows
 
@@ -142,22 +142,13 @@ def merged(earlier: Info, later: Info, prefix: str) -> Info:
     return {f"{prefix}/{name}" if name in later else name: value for name, value in earlier.items()} | later
 
 
-def _fingerprints(tile: Array, positions: Array) -> Array:
-    """A hash of each row. Integer sums are exact in any order, so equal rows get equal hashes."""
-    values = jnp.where(tile == 0, 0, nan_as_inf(tile))  # -0.0 equals 0.0
-    bits = lax.bitcast_convert_type(values, f"uint{jnp.finfo(tile.dtype).bits}")
-    mixed = bits * (2 * positions.astype(bits.dtype) + 1)[None] * jnp.asarray(0x9E3779B1, bits.dtype)
-    mixed = (mixed ^ (mixed >> 15)) * jnp.asarray(0x85EBCA6B, bits.dtype)
-    return jnp.sum(mixed ^ (mixed >> 13), axis=1, dtype=bits.dtype)
-
-
 def client_shares(original: Rows, weights: Array, sources: Array | None) -> Array:
     """Each original client's share of the result. The shares sum to 1, or are all zero.
 
     Clients that sent equal updates split their share equally, whichever of them won the tie.
     """
     shares = normalised(original.where_present(compose(weights[None], sources)[0], 0))
-    hashes = sum_columns(_fingerprints, lax.stop_gradient(original), jnp.arange(original.d, dtype=jnp.uint32))
+    hashes = fingerprints(original)
     equal = original.where_present(hashes[:, None] == hashes[None], False)
     return original.where_present(matmul(normalised(equal.astype(shares.dtype)), shares), 0)
 

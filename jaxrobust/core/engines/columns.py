@@ -139,7 +139,8 @@ def run_pass(
     derivative: Formula,
 ) -> Array:
     """Runs a kernel over all the columns, and gives its result the derivative of the formula `derivative`."""
-    inputs = (dataclasses.replace(rows, gram=None, sources=None, temperature=None), vectors, tuple(args))
+    rows = dataclasses.replace(rows.absent_as_nan(), gram=None, sources=None, temperature=None)
+    inputs = (rows, vectors, tuple(args))
     value: Array = on_devices(kernel, summed, *lax.stop_gradient(inputs))
     if jnp.issubdtype(value.dtype, jnp.floating):
         value = with_derivative_of(functools.partial(run_plain_pass, derivative, summed), value, *inputs)

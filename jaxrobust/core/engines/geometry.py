@@ -54,7 +54,7 @@ def _gram(rows: Rows, origin: bool, columns: tuple[Array, ...]) -> Gram:
         return kernels.centred_products(shard, *rest[:-1], count=rest[-1], origin=origin)
 
     kernel, args = with_counts(centred_products, rows.count)
-    matrix, centre = on_devices(kernel, (True, False), lax.stop_gradient(rows), columns, args)
+    matrix, centre = on_devices(kernel, (True, False), lax.stop_gradient(rows.absent_as_nan()), columns, args)
     valid = jnp.isfinite(diagonal(matrix)[: len(rows)])
     derivative = functools.partial(run_plain_pass, of_valid_rows, True)
     matrix = with_derivative_of(derivative, matrix, rows, (centre, *columns), (valid,))

@@ -82,6 +82,8 @@ class Rows:
     present: Array | None = None
     # `across` sets this. The single block is then this device's slice of the coordinates along these mesh axes.
     axis_name: Any = dataclasses.field(default=None, metadata={"static": True})
+    # A mask outside which the blocks hold NaN already. While `present` is this very mask, a pass need not apply it.
+    stored: Array | None = None
 
     @staticmethod
     def of(stack: PyTree, present: Array | None = None) -> "Rows":
@@ -169,7 +171,7 @@ class Rows:
         """
         new = Rows.of(stack)
         return dataclasses.replace(
-            self, blocks=new.blocks, layout=new.layout, mixing=None, gram=None, axis_name=None
+            self, blocks=new.blocks, layout=new.layout, mixing=None, gram=None, axis_name=None, stored=None
         )
 
     def scaled(self, factors: Array) -> "Rows":
@@ -233,6 +235,8 @@ class Rows:
         """The same rows without a mask, with NaN in place of the absent ones."""
         if self.present is None:
             return self
+        if self.mixing is None and self.present is self.stored:
+            return dataclasses.replace(self, present=None, stored=None)
         mixing = self.mixing or Mixing(jnp.ones(len(self), self.dtype), self.present)
         nan_rows = ~self.present if mixing.nan_rows is None else mixing.nan_rows | ~self.present
         return dataclasses.replace(self, mixing=mixing._replace(nan_rows=nan_rows), present=None)

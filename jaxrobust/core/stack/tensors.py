@@ -26,13 +26,15 @@ def tensor_type() -> Any:
 
 def to_numpy(value: Any) -> np.ndarray:
     """Any array as NumPy's, without its gradient. A tensor on the CPU shares its memory with the result."""
-    if not isinstance(value, tensor_type()):
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    torch = sys.modules["torch"]
-    if value.dtype is not torch.bfloat16 and not (value.dtype.itemsize == 1 and value.is_floating_point()):
-        return cast(np.ndarray, value.numpy(force=True))
-    bits = value.detach().view(torch.int16 if value.dtype is torch.bfloat16 else torch.int8)
-    return np.asarray(bits.numpy(force=True)).view(jnp.dtype(str(value.dtype).removeprefix("torch.")))
+    dtype = value.dtype
+    if dtype is torch.bfloat16 or (dtype.itemsize == 1 and dtype.is_floating_point):  # NumPy lacks these.
+        bits = value.detach().view(torch.int16 if dtype is torch.bfloat16 else torch.int8)
+        return to_numpy(bits).view(jnp.dtype(str(dtype).removeprefix("torch.")))
+    array: np.ndarray = value.numpy(force=True)
+    return array
 
 
 def to_array(value: Any) -> Any:
