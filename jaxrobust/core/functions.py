@@ -73,7 +73,7 @@ def stack(updates: Iterable[PyTree]) -> PyTree:
 
 @accepts_tensors
 def _stack(clients: tuple[PyTree, ...]) -> PyTree:
-    def stacked(*leaves: Any) -> Array:
+    def stacked(*leaves: Any) -> Any:
         rows = host.stacked(leaves)
         return jax.device_put(rows, may_alias=True) if isinstance(rows, np.ndarray) else rows
 

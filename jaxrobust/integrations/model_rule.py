@@ -125,15 +125,19 @@ class Memory:
             raise ValueError(
                 "the state has other shapes than these stages keep; give them their former arguments"
             )
-        self._state, self._layout, self._population = treedef.unflatten(arrays), layout, saved["population"]
+        self._state, self._layout, self._population = (
+            jax.tree.unflatten(treedef, arrays),
+            layout,
+            saved["population"],
+        )
         self._rows = {client: row for row, client in enumerate(saved["clients"])}
 
 
 def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
 
 
-def _as_leaf(saved: Any, like: Any) -> jax.Array:
+def _as_leaf(saved: Any, like: Any) -> Any:
     values = np.array(to_numpy(saved))  # The caller may overwrite what it has loaded.
     if _is_key(like):
         return jax.random.wrap_key_data(jnp.asarray(values), impl=jax.random.key_impl(like))

@@ -215,7 +215,7 @@ class Component:
             REGISTRY[name] = cls
 
     def __post_init__(self) -> None:
-        cls = type(self)
+        cls: Any = type(self)
         for name in _kinds(cls):
             value = getattr(self, name)
             if type(value) in _PLAIN and _is_stored_as_given(cls, name, value):

@@ -84,7 +84,7 @@ def checked_mask(owner: str, name: str, present: Any, size: int) -> Any:
 
 
 def check_key(owner: str, key: Any) -> None:
-    is_typed = jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
     if np.ndim(key) != 0 if is_typed else (getattr(key, "dtype", None) != np.uint32 or np.ndim(key) != 1):
         raise TypeError(f"{owner} needs one random key, got key={key!r}; pass key=jax.random.key(seed)")
 

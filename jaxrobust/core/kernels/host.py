@@ -84,7 +84,7 @@ def run(program: Callable[..., Any], *args: Any) -> Any:
     leaves, treedef = jax.tree.flatten(args)
     arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
     if any(map(is_large, arrays)):
-        args = treedef.unflatten(aligned(leaves))
+        args = jax.tree.unflatten(treedef, aligned(leaves))
     result = program(*args)
     return jax.block_until_ready(result) if arrays else result
 
@@ -128,4 +128,4 @@ def on_calling_thread(result: Any, inputs: Any) -> Any:
         return result
     (first, *others), treedef = jax.tree.flatten(result)
     unused = jax.pure_callback(lambda: np.zeros((), first.dtype), jax.ShapeDtypeStruct((), first.dtype))
-    return treedef.unflatten([jnp.where(True, first, unused), *others])
+    return jax.tree.unflatten(treedef, [jnp.where(True, first, unused), *others])

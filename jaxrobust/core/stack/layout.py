@@ -126,7 +126,7 @@ class Layout:
                 floats.
         """
         leaves, treedef = jax.tree.flatten(stack)
-        shapes = [getattr(leaf, "shape", ()) for leaf in leaves]
+        shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in leaves]
         if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
             _refuse_shapes(stack)
         dtypes: Any = _float_dtypes(

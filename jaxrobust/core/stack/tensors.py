@@ -77,7 +77,7 @@ def accepts_tensors(function: Callable[_Arguments, _Result]) -> Callable[_Argume
     def on_rows(*args: Any, **kwargs: Any) -> Any:
         if name in kwargs:
             return function(*args, **kwargs | {name: host.stacked(kwargs[name])})
-        return function(*args[:place], host.stacked(args[place]), *args[place + 1 :], **kwargs)  # type: ignore[arg-type]
+        return function(*args[:place], host.stacked(args[place]), *args[place + 1 :], **kwargs)
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
