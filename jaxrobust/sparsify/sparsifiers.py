@@ -251,7 +251,10 @@ class Message:
     @property
     def nbytes(self) -> int:
         """The bytes that all the clients send together."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self.values, self.indices)))
+        return sum(
+            math.prod(leaf.shape) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves((self.values, self.indices))
+        )
 
 
 @compiled
