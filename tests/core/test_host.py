@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrobust as jr
 from jaxrobust import aggregators
 from jaxrobust.core.kernels import host
-from tests.catalogue import normal
+from tests.catalogue import build, normal
 
 WIDE = 40_001
 
@@ -90,3 +90,11 @@ def test_the_mark_of_a_small_program_changes_no_value_and_reaches_no_outer_progr
     lowered = jax.jit(lambda x: host.on_calling_thread(-x, x)).lower(x)
     assert "callback" in lowered.as_text()
     assert "custom-call" not in lowered.compile().as_text()
+
+
+@pytest.mark.parametrize("name", ["geometric_median", "trimmed_mean", "alie"])
+def test_an_equal_component_is_not_traced_again(name, monkeypatch):
+    x = normal(7, 3)
+    first = build(name)(x)
+    monkeypatch.setattr(jr.engine.Rows, "of", None)
+    assert_array_equal(build(name)(x), first)

@@ -342,7 +342,7 @@ def compiled(function: Callable[..., Any], *, quick: bool = False) -> Callable[.
         is_eager = host.is_eager()
         program = eager if is_eager and quick else traced
         for part in _contents(args):
-            if callable(part) and not isinstance(part, Component):
+            if callable(part) and not isinstance(part, Component | str):
                 # A plain callable may read variables that have changed, so a cached program could be stale.
                 program = jax.jit(lambda *inputs: on_any_mesh(*inputs), keep_unused=True)
         return host.run(program, stack, *args) if is_eager else program(stack, *args)
