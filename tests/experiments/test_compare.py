@@ -182,7 +182,9 @@ def test_a_backdoor_is_tuned_against_on_the_validation_examples(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_broken_rule_stops_no_other():
+def test_a_broken_rule_stops_no_other_even_in_a_later_batch(monkeypatch):
+    monkeypatch.setattr("jaxrobust.experiments.judging.comparison._PROGRAMS_AT_ONCE", 1)
+
     def broken(updates):
         raise KeyError("slip")
 
@@ -194,3 +196,18 @@ def test_a_broken_rule_stops_no_other():
             defence=[broken, "median"], attacks="none", tune={"lr": [0.1, 1]}, seeds=2, **SETTING
         )
     assert failure.value.results["rank"].isna().tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_in_a_regression_the_lowest_error_wins_and_a_diverged_trial_loses(tmp_path):
+    x = np.random.default_rng(0).normal(size=(300, 4))
+    np.savez(tmp_path / "line.npz", x_train=x[:200], y_train=x[:200, 0], x_test=x[200:], y_test=x[200:, 0])
+    table = experiments.compare(
+        defence=["mean", "median"],
+        attacks=["none", "nan"],
+        tune={"lr": [1e-4, 0.2, 1e9]},
+        **{"seeds": 3, "tuning_seeds": 1, "dataset": tmp_path / "line.npz", "task": "regression"} | SETTING,
+    )
+    assert (table["rule"].tolist(), table["leads"].tolist()) == (["median", "mean"], [True, False])
+    assert table["lr"].tolist() == [0.2, 0.2]
+    assert table["worst_case"][0] < 0.1 < table["worst_case"][1] == np.inf

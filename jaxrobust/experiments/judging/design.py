@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxrobust.experiments.errors import UserError, same_word
 from jaxrobust.experiments.failures import Impossible
-from jaxrobust.experiments.judging.ranges import Ranges, Trial, draw_trials, fitted, read_ranges
+from jaxrobust.experiments.judging.ranges import Ranges, Trial, draw_trials, fitted, read_ranges, unquoted
 from jaxrobust.experiments.settings import files, grid, objects
 from jaxrobust.experiments.settings.config import RunConfig, flag, make_config
 from jaxrobust.experiments.settings.grid import GridCell
@@ -115,15 +115,15 @@ def read_design(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Design:
 
     A flag overrides all else. Then come a defence's `tune`, its settings, the shared `tune` and the shared settings.
     """
-    given, shared = split_keys(table, KEYS)
-    overriding, flags = split_keys(flags, KEYS)
+    given, shared = _split_keys(table, KEYS)
+    overriding, flags = _split_keys(flags, KEYS)
     given = _DEFAULTS | {
         key: one for pairs in (given, overriding) for key, one in pairs.items() if one is not None
     }
     shared, flags = grid.all_spelt(shared), grid.all_spelt(flags)
     _refuse_own_axes([*shared, *flags])
-    trials = count("trials", given["trials"], least=0)
-    seeds, tuning_seeds = (count(key, given[key]) for key in ("seeds", "tuning_seeds"))
+    trials = _count("trials", given["trials"], least=0)
+    seeds, tuning_seeds = (_count(key, given[key]) for key in ("seeds", "tuning_seeds"))
     ranges = _ranges(given.get("tune", {}))
     if not (entries := grid.values_of(given.get("defence", []))):
         raise UserError(
@@ -139,7 +139,7 @@ def read_design(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Design:
         attacks,
         range(seeds),
         range(_FIRST_TUNING_SEED, _FIRST_TUNING_SEED + tuning_seeds),
-        objects.plain(given.get("keep")),
+        unquoted(given.get("keep")),
         _defence("mean", shared, ranges, flags, trials),
     )
     if design.keep is not None and not (type(design.keep) in (int, float) and 0 <= design.keep <= 1):
@@ -155,21 +155,21 @@ def read_comparison(table: Mapping[str, Any], flags: Mapping[str, Any]) -> Desig
     if not design.backdoors:
         return design
     # A backdoor's run defaults to FedAvg, and a defence must be the same under every attack.
-    given, shared = split_keys(table, KEYS)
+    given, shared = _split_keys(table, KEYS)
     design = read_design({"algorithm": "fedavg"} | shared | given, flags)
     has_others = {full for full in design.attacks.values() if not backdoor_stage(full)} - {NONE}
     return design if has_others or design.keep is not None else dataclasses.replace(design, keep=_USUAL_KEEP)
 
 
-def split_keys(table: Mapping[str, Any], own: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_keys(table: Mapping[str, Any], own: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values of the keys in `own`, and the settings of a run."""
     meant = {key: one for key in table for one in own if same_word(str(key), one)}
     settings = grid.known_keys({key: value for key, value in table.items() if key not in meant}, own)
     return {one: table[key] for key, one in meant.items()}, settings
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    value = objects.plain(value)
+def _count(name: str, value: Any, least: int = 1) -> int:
+    value = unquoted(value)
     if not (type(value) is int and least <= value <= grid.MAX_CELLS):
         raise UserError(f"{name} must be a whole number from {least} to {grid.MAX_CELLS:,}, got {value!r}")
     return value
@@ -216,7 +216,7 @@ def _defence(
 ) -> Defence:
     entry = entry if isinstance(entry, Mapping) else {"rule": entry}
     _refuse_misplaced(entry, "one defence")
-    given, own = split_keys(entry, ("name", "tune"))
+    given, own = _split_keys(entry, ("name", "tune"))
     own, name = grid.all_spelt(own), given.get("name")
     if not isinstance(rule := own.pop("rule", None), str):
         raise UserError(f'each defence needs one rule, as in rule = "nnm,trimmed_mean"; got {rule!r}')

@@ -164,7 +164,8 @@ def _how_it_is_judged(verdict: Verdict) -> list[str]:
     if design.keep is not None:
         notes.append(
             f"A rule has a rank only if its {_lowered(test.name)} under every attack is no worse than "
-            f"{test.text(verdict.required)}{'%' * test.is_percent}, which keeps {100 * design.keep:g}% of the mean's without an attack."
+            f"{test.text(verdict.required)}{'%' * test.is_percent}, "
+            f"which keeps {100 * design.keep:g}% of the mean's without an attack."
         )
     elif design.backdoors:
         notes.append(f"A backdoor counts here only by its harm to the {_lowered(test.name)}.")
@@ -214,7 +215,7 @@ def _choices_table(verdict: Verdict) -> list[Table]:
         text = format_value(settings[key]) if key in (settings := _settings(line)) else ""
         return Entry(text, remarks=["at the edge"] * (key in _edges(line)))
 
-    lines, seeds = verdict.standings, len(verdict.design.tuning_seeds)
+    lines, seeds = list(filter(_settings, verdict.standings)), len(verdict.design.tuning_seeds)
     rows = with_best_marked([[line.name, *(entry(line, key) for key in keys)] for line in lines])
     notes: list[str] = []
     if (trials := max(len(line.tuning.defence.trials) for line in lines)) > 1:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxrobust.experiments.errors import UserError, same_word
 from jaxrobust.experiments.settings import grid, objects
 from jaxrobust.experiments.settings.listing import KINDS
-from jaxrobust.experiments.settings.syntax import choose
+from jaxrobust.experiments.settings.syntax import choose, read_value
 
 Trial = dict[str, Any]
 
@@ -50,6 +50,18 @@ class Range:
 Ranges = dict[str, Range | Choices]
 
 
+def unquoted(value: Any) -> Any:
+    """A number as Python's own, be it NumPy's or in quotes. A list is read item by item."""
+    value = objects.plain(value)
+    return (
+        list(map(unquoted, value))
+        if isinstance(value, list)
+        else read_value(value)
+        if type(value) is str
+        else value
+    )
+
+
 def read_ranges(table: Any) -> Ranges:
     """The keys of a `tune` table, each with what it may take."""
     if not isinstance(table, Mapping):
@@ -83,8 +95,8 @@ def _read(key: str, entry: Any) -> Range | Choices:
         ]
         if not values:
             raise UserError(f"tune has no choices for {key}; {_FORMS}")
-        return Choices(values)
-    match [(scale, objects.plain(ends)) for scale, ends in entry.items()]:
+        return Choices(unquoted(values))
+    match [(scale, unquoted(ends)) for scale, ends in entry.items()]:
         case [(str(scale), [int() | float() as low, int() | float() as high])] if key not in KINDS:
             scale = choose(scale, _SCALES, f"scale of {key}")
         case _:
