@@ -9,7 +9,7 @@ from typing import NoReturn
 from jaxrobust.experiments.console import caution, say, show
 from jaxrobust.experiments.errors import SweepFailed, UserError
 from jaxrobust.experiments.hosts import on_writer
-from jaxrobust.experiments.judging.design import Defence, Design
+from jaxrobust.experiments.judging.design import Design
 from jaxrobust.experiments.judging.publishing import Published
 from jaxrobust.experiments.judging.tuning import Tuning
 from jaxrobust.experiments.judging.verdict import Entrant, Verdict
@@ -58,9 +58,9 @@ class Comparison:
 
     def planned(self) -> list[Sweep]:
         """The trials that may still be needed, and the final runs of the defences whose choice is made."""
-        tunings = self._tunings(None)
-        if self._design.keep is None or self._is_settled(baseline := self._baseline(trains=False)):
-            tunings = self._tunings(None if self._design.keep is None else self._required(baseline))
+        baseline, tunings = self._baseline(trains=False), self._tunings(None)
+        if baseline is None or self._is_settled(baseline):
+            tunings = self._tunings(self._required(baseline))
             self._tune(tunings, trains=False)
         unsettled = [tuning for tuning in tunings if not self._is_settled(tuning)]
         trials = [cell for one in unsettled for run in one.possible_runs() for cell in self._cells(one, *run)]
@@ -80,14 +80,9 @@ class Comparison:
         """Train what is missing, and publish the verdict. A shard has none."""
         design = self._design
         if not self._folder.exists():
-            first = [
-                (one, attack)
-                for attack in reversed([*design.attacks])
-                for one in self._defences[: self._batch]
-            ]
-            compile_ahead([one.cell(one.trials[0], attack, 0) for one, attack in first], self._width)
-        baseline = self._baseline(trains=True) if design.keep is not None else None
-        tunings = self._tunings(self._required(baseline) if baseline else None)
+            self._compile_ahead()
+        baseline = self._baseline(trains=True)
+        tunings = self._tunings(self._required(baseline))
         self._in_batches(tunings)
         final = self._sweep(self._final_cells(tunings), self._folder, quiet=not self._is_whole)
         runs = iter(self._train(final, self._folder))
@@ -110,6 +105,11 @@ class Comparison:
             lambda: publish(folder, Verdict(design, entrants, undefended, Naming.of(folder), notes))
         )
 
+    def _compile_ahead(self) -> None:
+        """Start on the programs of later waves too, beginning with those of the first wave's attack."""
+        pairs = itertools.product(reversed([*self._design.attacks]), self._defences[: self._batch])
+        compile_ahead([one.cell(one.trials[0], attack, 0) for attack, one in pairs], self._width)
+
     def _in_batches(self, tunings: Sequence[Tuning]) -> None:
         """Tune a few defences at a time, and train their choices while their programs are still in memory."""
         for start in range(0, len(tunings), self._batch):
@@ -130,20 +130,21 @@ class Comparison:
     def _tunings(self, required: float | None) -> list[Tuning]:
         return [Tuning(defence, list(self._design.attacks), required) for defence in self._defences]
 
-    def _baseline(self, *, trains: bool) -> Tuning:
-        """The plain mean without an attack, which shows what score there is to keep."""
+    def _baseline(self, *, trains: bool) -> Tuning | None:
+        """Where backdoors are judged, the plain mean without an attack, which shows what score there is to keep."""
+        if self._design.keep is None:
+            return None
         tuning = Tuning(self._design.baseline, [NONE])
         self._tune([tuning], trains=trains)
         return tuning
 
     def _is_settled(self, tuning: Tuning) -> bool:
-        """A lone trial needs no runs to be chosen. The baseline's sets the mark for all others, if there are any."""
-        rivals: Sequence[Defence] = [tuning.defence]
-        rivals = self._defences if tuning.defence is self._design.baseline else rivals
+        """A lone trial needs no runs, unless it is the baseline's and sets the mark for the trials of others."""
+        rivals = [tuning.defence, *(self._defences if tuning.defence is self._design.baseline else ())]
         return all(len(defence.trials) == 1 for defence in rivals) or not tuning.next_runs()
 
-    def _required(self, baseline: Tuning) -> float | None:
-        if not baseline.outcomes[0]:
+    def _required(self, baseline: Tuning | None) -> float | None:
+        if baseline is None or not baseline.outcomes[0]:
             return None
         outcome = baseline.outcomes[baseline.best][NONE] or self._refuse_baseline()
         # The best trial tends to lie just within the limit, and would then often miss it on the test set.
