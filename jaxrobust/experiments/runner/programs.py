@@ -51,7 +51,7 @@ class Programs:
     def __init__(self, run: Simulation, batcher: RunBatcher, *, alone: bool = False) -> None:
         self.batcher, self._cell, self._examples = batcher, run.cell, run.dataset.train
         shape = program_shape((run.cell, run.dataset.train))
-        options = _quick_compilation(alone) if jax.default_backend() == "cpu" and _is_small(*shape) else ()
+        options = _cpu_options(_is_small(*shape), alone) if jax.default_backend() == "cpu" else ()
         self.first_model = _kept(batcher, program.first_model, options, run.network)
         self.draw_block = _kept(batcher, draw_block, options, program_shape(run.cell.lottery))
         self.start, self.advance, self.models = (
@@ -92,10 +92,15 @@ def _is_small(structure: Any, leaves: tuple[Any, ...]) -> bool:
     return peak_bytes(program.traced(*jax.tree.unflatten(structure, leaves))[0].jaxpr) <= _SMALL_BYTES
 
 
-def _quick_compilation(alone: bool) -> tuple[tuple[str, Any], ...]:
-    """XLA's options that halve the time to compile, and slow a small round by up to a quarter. XLA_FLAGS prevail."""
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
-    options |= {} if alone else {"xla_cpu_parallel_codegen_split_count": 1}
-    if jax.__version_info__ < (0, 11):  # The older code generator, which is faster without YNNPACK's threads.
+def _cpu_options(is_small: bool, alone: bool) -> tuple[tuple[str, Any], ...]:
+    """XLA's options, less those that the user's XLA_FLAGS set. Those of a small round halve its compilation."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if is_small:
+        options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        options |= {} if alone else {"xla_cpu_parallel_codegen_split_count": 1}
+    if is_small and jax.__version_info__ < (
+        0,
+        11,
+    ):  # The older code generator, which YNNPACK only slows down.
         options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
     return tuple(pair for pair in options.items() if pair[0] not in os.environ.get("XLA_FLAGS", ""))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrobust import federated
+from jaxrobust.core import kernels
 from jaxrobust.experiments.data.examples import Examples
 from jaxrobust.federated.algorithm import round_key
 from jaxrobust.federated.fedavg import draw_round
@@ -70,11 +71,18 @@ class _Replay(NamedTuple):
     def step(self, state: Any, data: federated.ClientData, key: jax.Array) -> Any:
         draw, step_key = self.drawn
         batches, root_batch = jax.tree.map(
-            lambda indices: jax.tree.map(lambda leaf: leaf[indices], data.examples),
+            lambda indices: jax.tree.map(lambda leaf: _rows(leaf, indices), data.examples),
             (draw.batches, draw.root_batch),
         )
         draw = draw._replace(batches=batches, root_batch=root_batch)
         return self.training._step_on(state, data, draw, jax.random.wrap_key_data(step_key))
+
+
+def _rows(leaf: jax.Array, indices: jax.Array) -> jax.Array:
+    if kernels.default_form() != "cpu":  # There a reshape may copy all the examples.
+        return leaf[indices]
+    # XLA would copy an image with one channel pixel by pixel.
+    return leaf.reshape(len(leaf), -1)[indices].reshape(*indices.shape, *leaf.shape[1:])
 
 
 def replaying(algorithm: Any, sampler: federated.Sampler, block: Any, index: jax.Array) -> Any:
