@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jaxrobust import experiments
-from jaxrobust.experiments.runner import jobs
+from jaxrobust.experiments.runner import jobs, programs
 from jaxrobust.experiments.runner.jobs import Job
+from jaxrobust.experiments.runner.training import BatchTrainer
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.draws import BLOCK, draw_block
 from tests.experiments.test_simulation import simulate
@@ -49,6 +50,26 @@ def test_a_run_over_several_blocks_is_the_librarys_and_is_the_same_in_a_sweep():
         state, log = program.advance((run.cell, state), run.dataset.train, np.int32(count), np.int32(done))
         losses.append(log.loss[:count].mean())
     np.testing.assert_allclose(alone["train_loss"], losses, rtol=1e-4)
+
+
+def test_a_head_start_on_another_thread_keeps_the_callers_settings(monkeypatch):
+    monkeypatch.setattr(programs, "CORES", 2)
+    monkeypatch.setattr(jobs, "_spare_cores", threading.Semaphore(1))
+    threads, calls = set(), BatchTrainer._calls
+
+    def noted(*arguments):
+        for call in calls(*arguments):
+            threads.add(threading.current_thread())
+            yield call
+
+    monkeypatch.setattr(BatchTrainer, "_calls", noted)
+    settings = SMALL | {"rounds": 6, "eval_every": 2}
+    with jax.enable_x64():
+        beside = experiments.sweep({"seed": range(6)}, **settings).history
+        assert threads - {threading.current_thread()}
+        monkeypatch.setattr(programs, "CORES", 1)
+        in_turn = experiments.sweep({"seed": range(6)}, **settings).history
+    assert beside.drop(columns="train_seconds").equals(in_turn.drop(columns="train_seconds"))
 
 
 def test_each_program_is_compiled_once_and_a_later_sweep_neither_traces_nor_compiles():

@@ -77,8 +77,8 @@ def terminate_in_round(patch, number):
     """Send this process SIGTERM while it trains the round with this number."""
     before_call = training.BatchTrainer._keep_models
 
-    def signal_if_due(trainer, batch, stops, state, done):
-        before_call(trainer, batch, stops, state, done)
+    def signal_if_due(trainer, batch, state, done):
+        before_call(trainer, batch, state, done)
         if done + 1 == number:
             signal.raise_signal(signal.SIGTERM)
 

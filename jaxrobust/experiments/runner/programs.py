@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.experiments.runner.jobs import Job
+from jaxrobust.experiments.runner.jobs import CORES, Job
 from jaxrobust.experiments.settings.imports import cached
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.assembly import Simulation
@@ -30,18 +30,21 @@ class _Program:
         self._jitted = jitted
         self._compiling: Job[Any] | None = None
 
-    def prepare(self, *shapes: Any) -> Any:
-        """Begin to compile, and return the shapes of the result."""
+    def prepare(self, *shapes: Any) -> jax.stages.Lowered:
+        """Begin to compile."""
         traced, began = self._jitted.trace(*shapes), time.thread_time()
-        lowered = traced.lower()  # What takes long to lower takes long to compile.
+        lowered: jax.stages.Lowered = traced.lower()  # What takes long to lower takes long to compile.
         self._compiling = self._compiling or Job(lowered.compile, cost=time.thread_time() - began)
-        return traced.out_info
+        return lowered
 
-    def __call__(self, *arguments: Any) -> Any:
+    def wait(self) -> None:
         compiling, self._compiling = self._compiling, None
         if compiling:
-            with contextlib.suppress(Exception):  # The call meets the same fault.
+            with contextlib.suppress(Exception):  # A call meets the same fault.
                 compiling.result()
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.wait()
         return self._jitted(*arguments)
 
 
@@ -50,29 +53,45 @@ class Programs:
 
     def __init__(self, run: Simulation, batcher: RunBatcher, *, alone: bool = False) -> None:
         self.batcher, self._cell, self._examples = batcher, run.cell, run.dataset.train
-        shape = program_shape((run.cell, run.dataset.train))
-        options = _cpu_options(_is_small(*shape), alone) if jax.default_backend() == "cpu" else ()
+        shape, is_on_cpu = program_shape((run.cell, run.dataset.train)), jax.default_backend() == "cpu"
+        self._is_small = is_on_cpu and _is_small(*shape)
+        options = _cpu_options(self._is_small, alone) if is_on_cpu else ()
         self.first_model = _kept(batcher, program.first_model, options, run.network)
         self.draw_block = _kept(batcher, draw_block, options, program_shape(run.cell.lottery))
         self.start, self.advance, self.models = (
             _kept(batcher, function, options, shape)
             for function in (program.start_from, program.advance, program.models)
         )
+        self._lowered: tuple[Any, ...] = ()
 
     def prepare(self) -> None:
         """Begin to compile. Hosts must compile in one order, and a sharded run lays out its own state."""
         if jax.process_count() > 1 or self._cell.program.mesh is not None:
             return
         batcher = self.batcher
-        cells, seeds = batcher.stack([self._cell]), batcher.stack([self._cell.model_seed])
+        cells, seeds, lotteries = (
+            batcher.stack([part]) for part in (self._cell, self._cell.model_seed, self._cell.lottery)
+        )
         examples, count = batcher.shared_shapes(self._examples), np.int32(0)
         with contextlib.suppress(Exception):  # The runs meet the same fault when their turn comes.
-            model = batcher.stacked_shapes(self.first_model.prepare(seeds, examples))
-            state = batcher.stacked_shapes(self.start.prepare((cells, model), examples))
-            lotteries = batcher.stack([self._cell.lottery])
-            block = lotteries and batcher.stacked_shapes(self.draw_block.prepare(lotteries, examples, count))
-            self.advance.prepare((cells, state, block), examples, count, count)
+            model = batcher.stacked_shapes(self.first_model.prepare(seeds, examples).out_info)
+            state = batcher.stacked_shapes(self.start.prepare((cells, model), examples).out_info)
+            drawing = lotteries and self.draw_block.prepare(lotteries, examples, count)
+            block = drawing and batcher.stacked_shapes(drawing.out_info)
+            self._lowered = drawing, self.advance.prepare((cells, state, block), examples, count, count)
             self.models.prepare((cells, state), examples)
+
+    @property
+    def leaves_cores_spare(self) -> bool:
+        """Whether other runs can train beside one of these, on `executables`."""
+        return self._is_small and self.batcher.width == 1 and CORES > 1 and bool(self._lowered)
+
+    @functools.cached_property
+    def executables(self) -> tuple[Any, ...]:
+        """`draw_block` and `advance` for other threads, where jit would trace them without this thread's settings."""
+        self.draw_block.wait()
+        self.advance.wait()
+        return tuple(lowered and lowered.compile() for lowered in self._lowered)
 
 
 @functools.lru_cache(maxsize=_MOST_KEPT)

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from jaxrobust.experiments.console import caution, is_command, progress_bar, say
 from jaxrobust.experiments.errors import SweepFailed, UserError
 from jaxrobust.experiments.failures import explain
 from jaxrobust.experiments.hosts import check_same, halt_unless_in_step, is_writer, on_writer
+from jaxrobust.experiments.runner.jobs import CORES
 from jaxrobust.experiments.runner.plan import Group, Plan, Run, make_plan
 from jaxrobust.experiments.runner.programs import MOST_AHEAD, Programs
 from jaxrobust.experiments.runner.run import pretrain, what_hosts_share
@@ -22,6 +24,8 @@ from jaxrobust.experiments.store.identity import Shelf
 from jaxrobust.experiments.store.journal import Journal, holds_result, set_aside
 from jaxrobust.experiments.store.locks import FolderInUse, locked, wait_until_free
 from jaxrobust.experiments.store.results import ResultsTable
+
+T = TypeVar("T")
 
 
 def _plan_on_every_host(
@@ -133,10 +137,15 @@ class Sweep:
                 self._pretrain(run)
         with progress_bar(rounds) as on_rounds:
             shared = []
-            for group, programs in _compiled_ahead(_groups_left(self.plan, self.unfinished)):
+            for group, programs in _ahead(
+                map(_prepared, _groups_left(self.plan, self.unfinished)), MOST_AHEAD
+            ):
                 trainer = BatchTrainer(programs, on_rounds)
-                for batch in group.batches:
-                    self._train_batch(trainer, batch, on_rounds)
+                batches = [batch for batch in group.batches if self._left_of(batch)]
+                for batch, begun in _ahead(
+                    (self._begin(trainer, programs, one) for one in batches), CORES + 1
+                ):
+                    self._train_batch(trainer, batch, on_rounds, begun)
                     shared += [(trainer, batch)] if self._left_of(batch) else []
             for trainer, batch in shared:
                 # No lock is held while waiting, or two sweeps could wait for each other.
@@ -197,8 +206,22 @@ class Sweep:
             self._failures.append((run.label, str(error)))
             self.unfinished.remove(run.id)
 
+    def _begin(
+        self, trainer: BatchTrainer, programs: Programs, batch: Sequence[Run]
+    ) -> tuple[Sequence[Run], list[SimulatedRun]]:
+        """The batch and, if it has been given a head start, its run."""
+        if programs.leaves_cores_spare:
+            with contextlib.suppress(Exception):  # The run meets the same fault when its turn comes.
+                trainer.give_head_start(simulation := SimulatedRun(batch[0].config), self._out)
+                return batch, [simulation]
+        return batch, []
+
     def _train_batch(
-        self, trainer: BatchTrainer, batch: Sequence[Run], on_rounds: Callable[[int], None]
+        self,
+        trainer: BatchTrainer,
+        batch: Sequence[Run],
+        on_rounds: Callable[[int], None],
+        begun: Sequence[SimulatedRun] = (),
     ) -> None:
         """Train the batch's unfinished runs. Those that another process holds stay unfinished."""
         with contextlib.ExitStack() as held:
@@ -214,7 +237,7 @@ class Sweep:
             if not journals:
                 return
             try:
-                trainer.train([SimulatedRun(run.config) for run in batch], journals, self._out)
+                trainer.train(begun or [SimulatedRun(run.config) for run in batch], journals, self._out)
             except OSError:
                 raise  # A full disk would fail every later run too.
             except Exception as error:
@@ -234,16 +257,21 @@ def compile_ahead(cells: Sequence[GridCell], width: int | None = None) -> None:
     make_plan(cells, slice(None), width, will_train=True)
 
 
-def _compiled_ahead(groups: Sequence[Group]) -> Iterator[tuple[Group, Programs]]:
-    """Each group with its programs. Those of the next groups compile while it trains."""
-    ahead: deque[tuple[Group, Programs]] = deque()
-    for group in groups:
-        programs = Programs(SimulatedRun(group.runs[0].config), group.batcher)
-        programs.prepare()
-        ahead.append((group, programs))
-        if len(ahead) == MOST_AHEAD:
-            yield ahead.popleft()
-    yield from ahead
+def _prepared(group: Group) -> tuple[Group, Programs]:
+    programs = Programs(SimulatedRun(group.runs[0].config), group.batcher)
+    programs.prepare()
+    return group, programs
+
+
+def _ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """The items of a lazy iterable, of which up to `count` have been made by the time that the first is used."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) == count:
+            yield made.popleft()
+    while made:
+        yield made.popleft()
 
 
 def _journal(run: Run, out: Path, retrain_stale: bool, keep_models: bool = False) -> Journal:

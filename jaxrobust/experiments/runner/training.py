@@ -4,12 +4,14 @@ A batch is vmapped, and each run is identified by its index in the batch.
 """
 
 import functools
+import itertools
 import operator
 import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +23,10 @@ from jaxrobust.experiments import hosts, stopping
 from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.hosts import on_writer
+from jaxrobust.experiments.runner.jobs import Job
 from jaxrobust.experiments.runner.programs import Programs
 from jaxrobust.experiments.runner.simulation import SimulatedRun, measure
+from jaxrobust.experiments.settings.config import RunConfig
 from jaxrobust.experiments.simulation import program
 from jaxrobust.experiments.simulation.draws import BLOCK
 from jaxrobust.experiments.store import checkpoints
@@ -30,6 +34,7 @@ from jaxrobust.experiments.store.checkpoints import Pause
 from jaxrobust.experiments.store.journal import Journal
 
 _SECONDS_PER_CALL = 0.5  # How long the progress bar, Ctrl-C and SIGTERM may have to wait.
+_MOST_CALLS_AHEAD = 20  # Each holds a state.
 _SECONDS_PER_SAVE = 0.05  # What a checkpoint is taken to cost until one has been timed.
 _WORK_PER_SAVE = 20  # Training between checkpoints, in multiples of what a checkpoint costs.
 
@@ -42,13 +47,40 @@ class _Progress(NamedTuple):
     pauses: Mapping[int, Pause]
 
 
-class _Batch(NamedTuple):
-    """The stacked cells, the shared examples, the draws of each block, and by its index each run to be trained."""
+class _Call(NamedTuple):
+    """What one call of the compiled program gave."""
 
+    rounds: int
+    state: Any
+    log: program.Log
+    seconds: float
+
+
+class _Batch(NamedTuple):
+    """The runs that train together.
+
+    Attributes:
+        config: That of any of them, for their rounds and evaluations.
+        cells: Their stacked cells.
+        advance: Takes a state, a number of rounds and the rounds done, and gives the next state and the log.
+        stops: By a run's index, the round whose model each of its parts wants.
+        runs: By its index, each run that is being trained.
+    """
+
+    config: RunConfig
     cells: Any
-    examples: Any
-    draws: Callable[[int], Any]
+    advance: Callable[[Any, int, int], tuple[Any, program.Log]]
+    stops: Mapping[int, list[int | None]]
     runs: Mapping[int, tuple[SimulatedRun, Journal]]
+
+
+class _Start(NamedTuple):
+    """A batch before its first round. With a head start, `begun` gives its calls from there on."""
+
+    batch: _Batch
+    state: Any
+    no_rounds: program.Log
+    begun: Callable[[], Iterator[_Call]] | None = None
 
 
 class BatchTrainer:
@@ -63,6 +95,23 @@ class BatchTrainer:
         self._programs, self._batcher = programs, programs.batcher
         self._on_rounds, self._on_evaluation = on_rounds, on_evaluation
         self._rounds_per_call, self._examples = 1, None
+        self._head_starts: MutableMapping[SimulatedRun, _Start] = weakref.WeakKeyDictionary()
+
+    def give_head_start(self, simulation: SimulatedRun, out: Path) -> None:
+        """Let a spare core make the first calls of a run that is to be trained soon. No file is written."""
+        start = self._start([simulation], [0], out, *self._programs.executables)
+        calls = self._calls(start.batch, start.state, 0)
+
+        def first_calls() -> list[_Call]:
+            made, end = [], time.perf_counter() + _SECONDS_PER_CALL
+            for call in itertools.islice(calls, _MOST_CALLS_AHEAD):
+                made.append(call)
+                if time.perf_counter() > end:
+                    break
+            return made
+
+        job = Job(first_calls)
+        self._head_starts[simulation] = start._replace(begun=lambda: itertools.chain(job.result(), calls))
 
     def train(
         self, simulations: Sequence[SimulatedRun], journals: Mapping[int, Journal], out: Path | None = None
@@ -71,23 +120,10 @@ class BatchTrainer:
 
         `out` is the folder that holds the runs' pretrained models, if they start from any.
         """
-        batcher = self._batcher
-        cells = batcher.stack([simulation.cell for simulation in simulations])
-        examples = self._examples = self._examples or batcher.share(simulations[0].dataset.train)
-        seeds = batcher.stack([simulation.cell.model_seed for simulation in simulations])
-        model = self._call(self._programs.first_model, seeds, examples)
-        # A finished run's clean model may be gone, so another run's model fills its slot.
-        starts = {index: on_writer(simulations[index].initial, out) for index in journals}
-        if first := next(iter(starts.values())):
-            trained = batcher.stack([(starts.get(index) or first).model for index in range(len(simulations))])
-            model = program.completed(trained, model)
-        state = self._call(self._programs.start, (cells, model), examples)
-        del model
-        batch = _Batch(cells, examples, self._draws(simulations, examples), {})
-        # A call for zero rounds compiles the program before any time is measured.
-        state, log = self._advance(batch, state, 0, 0)
+        batch, state, no_rounds, begun = self._head_starts.pop(simulations[0], None) or self._start(
+            simulations, journals, out, self._programs.draw_block, self._programs.advance
+        )
         self._check_shared(state, journals)
-        no_rounds = _first_rounds(batcher.unstack(log)[0], 0)
         parts: dict[int, Any] = {}
         # A crash between two runs' checkpoints leaves them at different rounds, so each such round gets a pass.
         passes: dict[tuple[int, int], dict[int, Pause]] = {}
@@ -95,28 +131,65 @@ class BatchTrainer:
             done, pause = self._resume(journal, state, index, no_rounds, parts)
             pause = pause or Pause(done, 0.0, no_rounds)
             passes.setdefault((done, pause.evaluated), {})[index] = pause
-        state = batcher.with_parts(state, parts)
+        state = self._batcher.with_parts(state, parts)
         parts.clear()
         for (done, _), pauses in sorted(passes.items()):
             runs = {index: (simulations[index], journals[index]) for index in pauses}
+            calls = begun() if begun and not done else self._calls(batch, state, done)
             self._on_rounds(done * len(runs))
             with stopping.deferred():
-                self._finish(batch._replace(runs=runs), _Progress(state, done, pauses))
+                self._finish(batch._replace(runs=runs), _Progress(state, done, pauses), calls)
 
-    def _draws(self, simulations: Sequence[SimulatedRun], examples: Any) -> Callable[[int], Any]:
-        lotteries = self._batcher.stack([simulation.cell.lottery for simulation in simulations])
+    def _start(
+        self,
+        simulations: Sequence[SimulatedRun],
+        wanted: Collection[int],
+        out: Path | None,
+        draw_block: Callable[..., Any],
+        advance: Callable[..., Any],
+    ) -> _Start:
+        batcher = self._batcher
+        cells = batcher.stack([simulation.cell for simulation in simulations])
+        seeds = batcher.stack([simulation.cell.model_seed for simulation in simulations])
+        lotteries = batcher.stack([simulation.cell.lottery for simulation in simulations])
+        examples = self._examples = self._examples or batcher.share(simulations[0].dataset.train)
+        model = self._call(self._programs.first_model, seeds, examples)
+        # A finished run's clean model may be gone, so another run's model fills its slot.
+        starts = {index: on_writer(simulations[index].initial, out) for index in wanted}
+        if first := next(iter(starts.values())):
+            trained = batcher.stack([(starts.get(index) or first).model for index in range(len(simulations))])
+            model = program.completed(trained, model)
 
         @functools.lru_cache(maxsize=1)
-        def of_block(block: int) -> Any:
-            return lotteries and self._call(
-                self._programs.draw_block, lotteries, examples, np.int32(block * BLOCK)
-            )
+        def draws(block: int) -> Any:
+            return lotteries and self._call(draw_block, lotteries, examples, np.int32(block * BLOCK))
 
-        return of_block
+        def advanced(state: Any, rounds: int, done: int) -> Any:
+            run = cells, state, draws(done // BLOCK)
+            return self._call(advance, run, examples, np.int32(rounds), np.int32(done))
 
-    def _advance(self, batch: _Batch, state: Any, count: int, done: int) -> Any:
-        run = batch.cells, state, batch.draws(done // BLOCK)
-        return self._call(self._programs.advance, run, batch.examples, np.int32(count), np.int32(done))
+        # A call for zero rounds compiles the program before any time is measured.
+        state, log = advanced(self._call(self._programs.start, (cells, model), examples), 0, 0)
+        stops = {
+            index: [on_writer(part.round_to_keep) for part in simulations[index].parts] for index in wanted
+        }
+        batch = _Batch(simulations[0].config, cells, advanced, stops, {})
+        no_rounds = _first_rounds(batcher.unstack(log)[0], 0)
+        return _Start(batch, state, no_rounds)
+
+    def _calls(self, batch: _Batch, state: Any, done: int) -> Iterator[_Call]:
+        """Train to the end, in calls that pass no evaluation. No result depends on a call's length."""
+        config, stops = batch.config, [stop for own in batch.stops.values() for stop in own if stop]
+        assert config.eval_every is not None
+        while done < config.rounds:
+            to_ends = [period - done % period for period in (config.eval_every, BLOCK, config.rounds)]
+            rounds = min(self._rounds_per_call, *to_ends, *(stop - done for stop in stops if stop > done))
+            began = time.perf_counter()
+            state, log = batch.advance(state, rounds, done)
+            (took,) = hosts.largest([time.perf_counter() - began])
+            self._rounds_per_call = int(np.clip(rounds * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
+            done += rounds
+            yield _Call(rounds, state, log, took)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         def call() -> Any:
@@ -162,14 +235,9 @@ class BatchTrainer:
                 break
         return done, pause
 
-    def _finish(self, batch: _Batch, progress: _Progress) -> None:
-        runs = batch.runs
-        first = next(iter(runs.values()))[1]
-        config = first.config
+    def _finish(self, batch: _Batch, progress: _Progress, calls: Iterator[_Call]) -> None:
+        runs, config, first = batch.runs, batch.config, next(iter(batch.runs.values()))[1]
         assert config.eval_every is not None
-        stops = {
-            index: [on_writer(part.round_to_keep) for part in run.parts] for index, (run, _) in runs.items()
-        }
         evaluated = next(iter(progress.pauses.values())).evaluated
         # A sweep's short run is trained again sooner than it is saved.
         next_save = (
@@ -179,7 +247,7 @@ class BatchTrainer:
             # A run that was stopped, or was given more rounds, may start between two evaluations.
             earliest = max(progress.done, evaluated + 1)
             due = min(earliest + -earliest % config.eval_every, config.rounds)
-            progress, is_stopped = self._train_until(due, batch, stops, progress)
+            progress, is_stopped = self._train_until(due, batch, progress, calls)
             state, done, pauses = progress
             if done < due:
                 for index, (_, journal) in runs.items():
@@ -203,25 +271,21 @@ class BatchTrainer:
             evaluated, progress = done, progress._replace(pauses=afresh)
 
     def _train_until(
-        self, last: int, batch: _Batch, stops: Mapping[int, list[int | None]], progress: _Progress
+        self, last: int, batch: _Batch, progress: _Progress, calls: Iterator[_Call]
     ) -> tuple[_Progress, bool]:
-        """Train up to round `last` or until SIGTERM, and say whether it came. No result depends on a call's length."""
+        """Train up to round `last` or until SIGTERM, and say whether it came."""
         state, done, pauses = progress
         pieces = {index: [pause.log] for index, pause in pauses.items()}
         seconds, is_stopped = 0.0, 0.0
         while done < last and not is_stopped:
-            self._keep_models(batch, stops, state, done)
-            to_stops = [stop - done for own in stops.values() for stop in own if stop and stop > done]
-            count = min(last - done, self._rounds_per_call, BLOCK - done % BLOCK, *to_stops)
-            began = time.perf_counter()
-            state, log = self._advance(batch, state, count, done)
-            took, is_stopped = hosts.largest([time.perf_counter() - began, stopping.is_requested()])
-            self._rounds_per_call = int(np.clip(count * _SECONDS_PER_CALL / took, 1, program.LONGEST_CALL))
+            self._keep_models(batch, state, done)
+            rounds, state, log, took = next(calls)
+            (is_stopped,) = hosts.largest([stopping.is_requested()])
             logs = self._batcher.unstack(log)
             for index, earlier in pieces.items():
-                earlier.append(_first_rounds(logs[index], count))
-            done, seconds = done + count, seconds + took
-            self._on_rounds(count * len(batch.runs))
+                earlier.append(_first_rounds(logs[index], rounds))
+            done, seconds = done + rounds, seconds + took
+            self._on_rounds(rounds * len(batch.runs))
         pauses = {
             index: Pause(
                 pause.evaluated,
@@ -244,20 +308,18 @@ class BatchTrainer:
         }
 
     def _models_in(self, batch: _Batch, state: Any) -> list[Any]:
-        return self._batcher.unstack(self._call(self._programs.models, (batch.cells, state), batch.examples))
+        return self._batcher.unstack(self._call(self._programs.models, (batch.cells, state), self._examples))
 
     def _save(self, journal: Journal, state: Any, index: int, done: int, pause: Pause | None = None) -> None:
         part, holder = self._batcher.part(state, index), self._batcher.holder(state, index)
         checkpoints.save(journal.checkpoints, done, part, holder=holder, pause=pause)
 
-    def _keep_models(
-        self, batch: _Batch, stops: Mapping[int, list[int | None]], state: Any, done: int
-    ) -> None:
+    def _keep_models(self, batch: _Batch, state: Any, done: int) -> None:
         """Give their model to the parts that asked for the one after `done` rounds."""
-        if any(done in own for own in stops.values()):
+        if any(done in own for own in batch.stops.values()):
             models = self._models_in(batch, state)
             for index, (run, journal) in batch.runs.items():
-                for part, stop in zip(run.parts, stops[index], strict=True):
+                for part, stop in zip(run.parts, batch.stops[index], strict=True):
                     if stop == done:
                         on_writer(part.keep, journal.folder, models[index])
 
