@@ -18,7 +18,7 @@ def start_jax(
     distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None
 ) -> None:
     _set_gpu_defaults()
-    _collect_garbage_less()
+    _tune_python()
     if distributed:
         hosts.join(coordinator, processes, process_id)
     elif (coordinator, processes, process_id) != (None, None, None):
@@ -35,10 +35,10 @@ def start_jax(
 
 
 @functools.cache
-def _collect_garbage_less() -> None:
-    """Tracing makes millions of objects, and a process that ends need not sort through them."""
-    gc.set_threshold(50_000, 20, 100)
-    atexit.register(gc.freeze)
+def _tune_python() -> None:
+    gc.set_threshold(50_000, 20, 100)  # Tracing makes millions of objects,
+    atexit.register(gc.freeze)  # and a process that ends need not sort through them.
+    sys.setswitchinterval(0.0005)  # A thread that trains on a spare core needs Python often, but briefly.
 
 
 def _set_gpu_defaults() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import glob
 import json
 import numbers
@@ -89,14 +90,21 @@ def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _csv_line(values: Iterable[Any]) -> str:
-    return ",".join([str(value) if type(value) is float else _as_cell(value) for value in values]) + "\n"
+    return (
+        ",".join([str(value) if type(value) in (float, int) else _as_cell(value) for value in values]) + "\n"
+    )
 
 
 def _as_cell(value: Any) -> str:
     # csv.writer would leave a carriage return bare, and can be told to quote only every text or none.
-    if value is None or isinstance(value, int | numbers.Real):
+    if value is None or isinstance(value, numbers.Real):
         return "" if value is None else str(value)
-    text = _BEFORE_FORMULA.sub("'", str(value)).encode(errors="backslashreplace").decode()
+    return _escaped(str(value))
+
+
+@functools.lru_cache(maxsize=256)  # The rows of a table repeat their settings and their lists of clients.
+def _escaped(text: str) -> str:
+    text = _BEFORE_FORMULA.sub("'", text).encode(errors="backslashreplace").decode()
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
