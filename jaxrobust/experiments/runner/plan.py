@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -88,8 +88,8 @@ def make_plan(
             simulation = SimulatedRun(run.config)
             shape = program_shape(simulation.cell)
             if shape not in room and not is_finished(run):
-                jaxpr = simulation.trace()
-                room[shape] = width or _default_width(jaxpr, mesh)
+                fitting = runs_that_fit(simulation.trace(), mesh)
+                room[shape] = width or min(fitting, _default_width())
                 # The width of any other batch depends on how many runs are still to come.
                 if will_train and room[shape] * mesh.size == 1 and len(room) <= MOST_AHEAD:
                     Programs(simulation, RunBatcher(1, mesh)).prepare()
@@ -133,9 +133,9 @@ def _distinct_runs(cells: Sequence[GridCell], plan: Plan, shelf: Shelf | None) -
     return list(runs.values())
 
 
-def _default_width(jaxpr: Any, mesh: Mesh) -> int:
-    # One run already keeps a CPU busy: several under vmap are slower than one after another.
-    return 1 if kernels.default_form() == "cpu" else min(_WIDEST, runs_that_fit(jaxpr, mesh))
+def _default_width() -> int:
+    # On a CPU, vmap gains little and changes the rounding, so runs that leave cores spare train side by side.
+    return 1 if kernels.default_form() == "cpu" else _WIDEST
 
 
 def _group(runs: list[Run], most_per_device: int, mesh: Mesh) -> Group:

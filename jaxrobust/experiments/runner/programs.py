@@ -53,7 +53,8 @@ class Programs:
 
     def __init__(self, run: Simulation, batcher: RunBatcher, *, alone: bool = False) -> None:
         self.batcher, self._cell, self._examples = batcher, run.cell, run.dataset.train
-        shape, is_on_cpu = program_shape((run.cell, run.dataset.train)), jax.default_backend() == "cpu"
+        shape: Any = program_shape((run.cell, run.dataset.train))
+        is_on_cpu = jax.default_backend() == "cpu"
         self._is_small = is_on_cpu and _is_small(*shape)
         options = _cpu_options(self._is_small, alone) if is_on_cpu else ()
         self.first_model = _kept(batcher, program.first_model, options, run.network)

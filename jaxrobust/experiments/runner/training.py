@@ -95,7 +95,7 @@ class BatchTrainer:
         self._programs, self._batcher = programs, programs.batcher
         self._on_rounds, self._on_evaluation = on_rounds, on_evaluation
         self._rounds_per_call, self._examples = 1, None
-        self._head_starts: MutableMapping[SimulatedRun, _Start] = weakref.WeakKeyDictionary()
+        self._head_starts: MutableMapping[SimulatedRun, _Start | None] = weakref.WeakKeyDictionary()
 
     def give_head_start(self, simulation: SimulatedRun, out: Path) -> None:
         """Let a spare core make the first calls of a run that is to be trained soon. No file is written."""
