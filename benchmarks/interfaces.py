@@ -148,11 +148,9 @@ class Result(NamedTuple):
     first_call_seconds: float
 
 
-def _agrees(name, label, stack, f, ours, theirs) -> bool:
-    # The suite of rules expects all f rows of a tuned attack.
-    return rules._agrees(
-        name, label, jnp.asarray(stack), f, ours[None] if name == "tuned_alie" else ours, theirs
-    )
+def _agrees(setting: Setting, ours, theirs) -> bool:
+    forged = ours[None] if setting.name == "tuned_alie" else ours  # That suite compares the first of f rows.
+    return rules._agrees(setting.name, "", jnp.asarray(setting.stack), setting.size.f, forged, theirs)
 
 
 def measure(setting: Setting, interfaces, disagreements: list[str]) -> dict[str, Result]:
@@ -169,9 +167,8 @@ def measure(setting: Setting, interfaces, disagreements: list[str]) -> dict[str,
     times = alternate(dict.fromkeys([*(pairing.ours for pairing in pairings.values()), *rivals.values()]))
     results = {}
     for name, (ours, theirs) in pairings.items():
-        label = next(label for label, one in theirs.items() if one is rivals[name])
-        answers = (one.values(first[one].result) for one in (ours, rivals[name]))
-        if not _agrees(setting.name, label, setting.stack, setting.size.f, *answers):
+        if not _agrees(setting, *(one.values(first[one].result) for one in (ours, rivals[name]))):
+            label = next(label for label, one in theirs.items() if one is rivals[name])
             disagreements.append(f"{setting.name} through {name} and {label} at {setting.size}")
         ratios = (other / own for own, other in zip(times[ours], times[rivals[name]], strict=True))
         results[name] = Result(statistics.median(ratios), first[ours].seconds)
