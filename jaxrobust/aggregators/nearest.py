@@ -22,8 +22,8 @@ from jaxrobust.engine import (
 )
 
 
-def _mean_of_nearest(rows: Rows, point: Array | None, count: Count) -> Aggregate:
-    """The mean of the `count` updates nearest a point, or nearest the origin if that is None."""
+def _mean_of_nearest(rows: Rows, point: Array, count: Count) -> Aggregate:
+    """The mean of the `count` updates nearest a point."""
     distances = engine.squared_distances_to(rows, point)
     return engine.average(rows, engine.lowest(distances, count, rows.temperature))
 
@@ -104,7 +104,13 @@ class CGE(Aggregator, name="cge"):
     f: int
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
-        return _mean_of_nearest(rows, None, rows.count - self.f)
+        def at_a_smaller_scale(_: Array) -> Array:
+            scale = jnp.full(len(rows), jnp.finfo(rows.dtype).max ** -0.625, rows.dtype)
+            return rows.where_present(engine.squared_distances_to(rows.scaled(scale), None), jnp.inf)
+
+        squares = engine.squared_distances_to(rows, None)
+        squares = engine.when(jnp.isinf(squares).all(), at_a_smaller_scale, squares)  # They all overflow.
+        return engine.average(rows, engine.lowest(squares, rows.count - self.f, rows.temperature))
 
 
 def cge(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:

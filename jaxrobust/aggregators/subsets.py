@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +13,9 @@ from jaxrobust.engine import Aggregate, Aggregator, Context, Mask, PyTree, Rows
 
 _MDA_MOST_F = 16
 _SMEA_MOST_SUBSETS = 100_000
-_SMEA_BATCH_VALUES = 2**20
+_SMEA_BATCHES = 256
+_ASCENT_STEPS = 6
+_ROUNDING = 1e-3  # More than the relative error of an eigenvalue or of its bound.
 
 
 def _average_subset(rows: Rows, kept: Array, f: int) -> Aggregate:
@@ -121,6 +124,37 @@ def mda(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     return MDA(f)(updates, present=present)
 
 
+def _largest_variances_found(distances: Array, members: Array) -> Array:
+    """For each subset, the variance along some direction, which is a lower bound on its top eigenvalue.
+
+    `members` has a row of ones and zeros for each subset. The direction starts at the subset's outermost update, and
+    is improved by steepest ascent.
+    """
+    n, size = len(distances), jnp.sum(members[0])
+    products = jnp.where(distances < jnp.inf, distances, 0) / (-2 * n * n)
+
+    def dot(first: Array, second: Array) -> Array:
+        return engine.sum_over_columns(first * second)[:, None]
+
+    def centred(vectors: Array) -> Array:
+        return members * (vectors - dot(members, vectors) / size)
+
+    def direction(vectors: Array) -> Array:
+        return jax.vmap(engine.unit)(centred(vectors))
+
+    def ascend(_: Array, along: Array) -> Array:
+        pull = centred(engine.matmul(along, products))
+        across = direction(pull - dot(along, pull) * along)
+        gain = dot(along, pull) - dot(across, engine.matmul(across, products))
+        angle = jnp.arctan2(2 * dot(across, pull), gain) / 2  # The best direction in the plane of the two.
+        return direction(jnp.cos(angle) * along + jnp.sin(angle) * across)
+
+    outermost = jnp.argmin(members * engine.matmul(members, products), axis=1)
+    start = direction(jax.nn.one_hot(outermost, n, dtype=members.dtype))
+    along = lax.fori_loop(0, _ASCENT_STEPS, ascend, start)
+    return jnp.nan_to_num(dot(along, engine.matmul(along, products))[:, 0] * (n * n / size), posinf=0)
+
+
 def _least_top_eigenvalue(distances: Array, f: int) -> Array:
     """A mask of the n - f rows whose covariance has the least top eigenvalue, from their squared distances."""
     n = len(distances)
@@ -140,8 +174,22 @@ def _least_top_eigenvalue(distances: Array, f: int) -> Array:
         top, _ = engine.top_eigenpair(means[:, None] + means[None] - inside - jnp.mean(means))
         return jnp.where(diameter < jnp.inf, top / (2 * (n - f)) * diameter, jnp.inf)
 
-    batch = max(1, min(len(dropped), _SMEA_BATCH_VALUES // n**2))
-    return kept_without(dropped[jnp.argmin(lax.map(top_eigenvalue, dropped, batch_size=batch))])
+    # Decomposing a matrix is slow, so the subsets are taken in the order of their bounds, until none can be better.
+    members = jax.vmap(kept_without)(dropped).astype(distances.dtype)
+    bounds = _largest_variances_found(distances / 16, members)
+    order, batch = jnp.argsort(bounds), min(len(dropped), 8 + len(dropped) // _SMEA_BATCHES)
+
+    def may_improve(search: tuple[Array, Array]) -> Array:
+        done, values = search
+        return (done < len(order)) & (bounds[order[done]] * (1 - _ROUNDING) <= jnp.min(values))
+
+    def decompose_more(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        done, values = search
+        subsets = lax.dynamic_slice_in_dim(order, done, batch)
+        return done + batch, values.at[subsets].set(jax.vmap(top_eigenvalue)(dropped[subsets]))
+
+    start = jnp.zeros_like(order[0]), jnp.full_like(bounds, jnp.inf)
+    return kept_without(dropped[jnp.argmin(lax.while_loop(may_improve, decompose_more, start)[1])])
 
 
 class SMEA(Aggregator, name="smea"):
@@ -194,7 +242,7 @@ def smea(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
         honest mean, where D is the diameter of the honest updates.
 
     Cost:
-        Time O(n^2 d + C(n, f) n^3).
+        Time O(n^2 d + C(n, f) n^3) at worst, though a bound that takes O(n^2) rules out most sets.
 
     Paper:
         [Allouah et al. 2023](https://arxiv.org/abs/2302.04787), "On the Privacy-Robustness-Utility Trilemma in

@@ -144,3 +144,14 @@ def test_a_cpu_is_never_given_a_batch_of_eigenproblems(name):
     sweep = jax.jit(jax.vmap(lambda stack: build(name)(stack, key=KEY)))
     text = sweep.trace(normal(3, 12, 20)).lower(lowering_platforms=("cpu",)).as_text()
     assert set(re.findall(r'lapack_\w+.*num_batch_dims = "(\d+)"', text)) == {"0"}
+
+
+def test_smea_rules_out_no_set_that_could_be_the_best():
+    """In many dimensions all sets are nearly as good, and a wrong bound would skip the best."""
+    rule = jax.jit(aggregators.SMEA(3))
+    for seed, scale in enumerate([1, 1e-12, 1e12, np.geomspace(1, 1e6, 11)[:, None], 1]):
+        x = (scale * normal(11, 300, seed=seed)).astype(np.float32)
+        expected = reference.best_subset(
+            x.astype(float), 3, lambda rows: np.linalg.norm(rows - rows.mean(0), 2)
+        )
+        assert_allclose(rule(x), expected, atol=1e-5 * np.abs(expected).max())

@@ -81,6 +81,14 @@ def test_huge_rows_that_differ_leave_the_distances_of_the_others_alone():
 
 
 @pytest.mark.both_kernels
+def test_cge_ranks_rows_whose_squared_norms_all_overflow():
+    x = np.outer(np.float32([3e38, 1e38, np.nan, 2e38, 1e30, 1e20]), np.ones(4, np.float32))
+    assert_allclose(aggregators.cge(x[:5], f=2), 1e38, rtol=1e-6)
+    assert_allclose(aggregators.cge(x, f=2, present=np.arange(6) < 5), 1e38, rtol=1e-6)
+    assert_allclose(aggregators.cge(np.full((5, 4), 2e38, np.float32), f=2), 2e38, rtol=1e-6)
+
+
+@pytest.mark.both_kernels
 def test_quantisers_keep_huge_values():
     x = np.full((2, 4), 2e38, np.float32)
     for name in ("qsgd", "scaled_sign", "terngrad"):

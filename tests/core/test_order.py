@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxrobust as jr
 from jaxrobust import aggregators, engine
+from jaxrobust.core.kernels.cpu import order, tiling
 from jaxrobust.core.kernels.cpu.order import NETWORK_LIMIT
 from jaxrobust.core.kernels.cpu.order import values_by_bisection as values_at
-from jaxrobust.core.kernels.plain import comparators
+from jaxrobust.core.kernels.plain import comparators, comparators_for
 from tests import reference
 from tests.catalogue import normal
 
@@ -24,6 +26,23 @@ def test_networks_sort():
         for i, j in comparators(n):
             x[i], x[j] = np.minimum(x[i], x[j]), np.maximum(x[i], x[j])
         np.testing.assert_array_equal(x, expected)
+
+
+def test_a_network_for_a_window_separates_it_from_both_sides():
+    for n, start, stop in [
+        (1, 0, 1),
+        (7, 0, 7),
+        (9, 4, 5),
+        (12, 3, 9),
+        (12, 0, 5),
+        (25, 5, 20),
+        (128, 3, 125),
+    ]:
+        x = np.array(list(itertools.product([0, 1], repeat=n))).T if n <= 12 else normal(n, 3000)
+        expected = np.sort(x, axis=0)[start:stop]
+        for i, j in comparators_for(n, (start, stop)):
+            x[i], x[j] = np.minimum(x[i], x[j]), np.maximum(x[i], x[j])
+        np.testing.assert_array_equal(np.sort(x[start:stop], axis=0), expected)
 
 
 def shares(x, start, stop):
@@ -54,6 +73,32 @@ def test_values_shares_and_gradients_with_ties_and_hostile_values(n):
     assert_allclose(weights, shares(x, f, n - f).mean(axis=1), atol=1e-6)
     assert_allclose(median, reference.median(x), atol=1e-6)
     assert_allclose(meamed, reference.mean_around(x, reference.median(x), n - f), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_network_for_many_rows_ranks_hostile_values(monkeypatch):
+    monkeypatch.setattr(order, "WORTH_A_NETWORK", 0)
+    n, f = NETWORK_LIMIT + 3, 16
+    x = np.round(2 * normal(n, 37))
+    x[:f, :12] = np.resize([np.nan, np.inf, -np.inf, 1e38, -np.nan, -0.0, -1e38], (f, 12))
+    update, _, info = aggregators.TrimmedMean(f).step(x, ())
+    assert_allclose(update, reference.trimmed_mean(x, f), atol=1e-5)
+    assert_allclose(info["weights"], shares(x, f, n - f).mean(axis=1), atol=1e-6)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("mixes", [False, True])
+def test_rows_that_are_scaled_or_mixed_inside_the_network(monkeypatch, mixes):
+    monkeypatch.setattr(tiling, "WORTH_UNROLLING", 0)
+    n, f = 18, 3
+    x = normal(n, 1001) * np.linspace(0.5, 1.5, n, dtype=np.float32)[:, None]
+    x[0, 5], x[1], x[2] = np.nan, np.inf, 1e15
+    present = np.arange(n) != 1
+    stage = aggregators.NNM(f) if mixes else aggregators.Clip(30.0)
+    expected = reference.trimmed_mean(np.asarray(stage(x[present])), f)
+    rule = jr.chain(stage, aggregators.TrimmedMean(f))
+    assert_allclose(rule(x, present=present), expected, atol=1e-5)
+    assert_allclose(rule(x[present]), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("n", [1, 31, 32, 240, 256, 2049, 70_000])

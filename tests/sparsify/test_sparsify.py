@@ -32,6 +32,20 @@ def test_top_k_keeps_exactly_k_in_each_leaf(leaves):
         assert mask[2, :k].all()
 
 
+@pytest.mark.both_kernels
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_top_k_is_exact_where_a_sample_misleads(dtype):
+    size = 40_000
+    x = normal(6, size)
+    x[0, ::61], x[1, ::61], x[2] = 0, 1e30, x[2] ** 15
+    x[3, : size // 2], x[4, 1::3], x[5] = np.nan, -np.inf, np.sign(x[5])
+    x = jnp.asarray(x, dtype)
+    sizes = np.abs(np.asarray(x, np.float32))
+    ranks = np.argsort(np.argsort(-np.where(np.isnan(sizes), np.inf, sizes), kind="stable"), kind="stable")
+    for k in (1, 700, size - 1):
+        assert_array_equal(sparsify.top_k_mask(x, k=k), ranks < k)
+
+
 @pytest.mark.parametrize("scope", ["leaf", "global"])
 def test_the_wire_format_round_trips(leaves, scope):
     tree = leaves[:4]

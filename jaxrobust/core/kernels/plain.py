@@ -3,6 +3,7 @@
 In an order statistic, NaN ranks as +inf, and equal values split their share of a mean equally.
 """
 
+import bisect
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -135,16 +136,34 @@ def comparators(n: int) -> Iterator[tuple[int, int]]:
         p >>= 1
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def sorted_rows(exchange: Callable[[Array, Array], tuple[Array, Array]], tile: Array) -> list[Array]:
-    """Sorts each column, with NaN as +inf. `exchange` returns the elementwise minimum and maximum of two rows.
+Window = tuple[int, int] | None
 
-    XLA prunes the network to the ranks that are read, and fuses it into one loop over the columns.
+
+def comparators_for(n: int, window: Window) -> list[tuple[int, int]]:
+    """The comparators that bring a window of ranks to its places in any order, or else those that sort."""
+    if window is None:
+        return list(comparators(n))
+    # Going backwards, two places need no comparison while both still lead to the same side or into the window.
+    leads_to: list[int | None] = [bisect.bisect_right(window, place) for place in range(n)]
+    needed = []
+    for i, j in reversed(list(comparators(n))):
+        if leads_to[i] is None or leads_to[i] != leads_to[j]:
+            needed.append((i, j))
+            leads_to[i] = leads_to[j] = None
+    return needed[::-1]
+
+
+def through_network(
+    compare: Callable[[Array, Array], tuple[Array, Array]], rows: Iterable[Array], window: Window = None
+) -> list[Array]:
+    """Sorts each column. `compare` returns the elementwise minimum and maximum of two rows.
+
+    XLA prunes the network to the ranks that are read, and fuses it into one loop over the columns. That needs NaN
+    to be replaced row by row, and not in the whole tile.
     """
-    # NaN is replaced row by row, because replacing it in the whole tile stops XLA from fusing the network.
-    rows = [nan_as_inf(row) for row in split_rows(tile)]
-    for i, j in comparators(len(rows)):
-        rows[i], rows[j] = exchange(rows[i], rows[j])
+    rows = list(rows)
+    for i, j in comparators_for(len(rows), window):
+        rows[i], rows[j] = compare(rows[i], rows[j])
     return rows
 
 
@@ -174,14 +193,19 @@ _MOST_COMPARISONS = 2**21
 Rank = int | Array
 
 
-def _exchange(first: Array, second: Array) -> tuple[Array, Array]:
+def exchange(first: Array, second: Array) -> tuple[Array, Array]:
     return lax.min(first, second), lax.max(first, second)
+
+
+@jax.jit
+def _sorted_rows(tile: Array) -> list[Array]:
+    return through_network(exchange, map(nan_as_inf, split_rows(tile)))
 
 
 def _ascending(tile: Array) -> list[Array] | Array:
     if len(tile) > NETWORK_LIMIT:
         return lax.sort(nan_as_inf(tile), dimension=0, is_stable=False)
-    rows: list[Array] = sorted_rows(_exchange, tile)
+    rows: list[Array] = _sorted_rows(tile)
     return rows
 
 
@@ -301,7 +325,7 @@ def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     return nearest_shares_by(values_at, count_rows, tile, centre, count)
 
 
-def _count_each(masks: Sequence[Array]) -> tuple[Array, ...]:
+def count_each(masks: Sequence[Array]) -> tuple[Array, ...]:
     """Counts the true values along the last axis of several masks, in one pass."""
     ones, zeros = tuple(mask.astype(jnp.int32) for mask in masks), (np.int32(0),) * len(masks)
     counts: tuple[Array, ...] = lax.reduce(
@@ -324,7 +348,7 @@ def ranks(scores: Array) -> Array:
     tied = is_earlier & ((other == own) | ((own != own) & (other != other)))
     if shape[-1] <= 32:  # XLA fuses a sum this short into what reads it.
         return jnp.sum(below | tied, last, jnp.int32)
-    return add_up(_count_each([below, tied]))
+    return add_up(count_each([below, tied]))
 
 
 def kth_lowest(scores: Array, k: int | Array) -> Array:
@@ -407,7 +431,7 @@ def magnitude_keys(values: Array) -> Array:
 def digit_counts(block: Array, found: Array, shift: Array) -> tuple[Array, ...]:
     """For each non-zero digit, how many of each row's keys are at least `found + (digit << shift)`."""
     digits = (magnitude_keys(block) - found[:, None]) >> shift
-    return _count_each([digits >= digit for digit in range(1, 2**_BITS_PER_PASS)])
+    return count_each([digits >= digit for digit in range(1, 2**_BITS_PER_PASS)])
 
 
 def radix_select(counts: Callable[[Array, Array], Iterable[Array]], ks: int | Array, zeros: Array) -> Array:
@@ -424,19 +448,19 @@ def radix_select(counts: Callable[[Array, Array], Iterable[Array]], ks: int | Ar
     return lax.scan(settle, zeros, jnp.asarray(shifts, zeros.dtype))[0]
 
 
-def _kth_largest_key(block: Array, ks: int | Array) -> Array:
+def kth_largest_key(block: Array, ks: int | Array) -> Array:
     zeros = filled_like(block, (len(block),), dtype=f"int{jnp.finfo(block.dtype).bits}")
     return radix_select(functools.partial(digit_counts, block), ks, zeros)
 
 
 def top_k_thresholds(blocks: Sequence[Array], k: int) -> Array:
     """For each row of the concatenated blocks, a key that only its k largest keys reach, and any that tie."""
-    return _kth_largest_key(jnp.concatenate(blocks, axis=1), k)
+    return kth_largest_key(jnp.concatenate(blocks, axis=1), k)
 
 
 def top_k_cuts(block: Array, ks: Array) -> tuple[Array, Array]:
     """For each row, a threshold for its keys, and the last position at which a key equal to it is kept."""
-    threshold = _kth_largest_key(block, ks)
+    threshold = kth_largest_key(block, ks)
     keys = jnp.pad(magnitude_keys(block), [(0, 0), (0, -block.shape[1] % _CHUNK)], constant_values=-1)
     keys, edge = keys.reshape(len(block), -1, _CHUNK), threshold[:, None, None]
     above, tied = (jnp.sum(mask, axis=2, dtype=jnp.int32) for mask in (keys > edge, keys == edge))

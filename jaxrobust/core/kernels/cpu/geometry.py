@@ -68,7 +68,7 @@ def self_product_in_blocks(tile: Array) -> Array:
     )
 
 
-_UNROLL_LIMIT = 32  # Up to this many rows, a weighted sum is fastest when it is unrolled.
+_UNROLL_LIMIT = 64  # Up to this many rows, a weighted sum is fastest when it is unrolled.
 _SAMPLE_COLUMNS = 32
 _OFF_CENTRE = (
     16  # A row replaces the centre if its squared distance to a majority is this many times smaller.

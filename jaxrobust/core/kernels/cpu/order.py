@@ -4,14 +4,22 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxrobust.core.kernels import plain
 from jaxrobust.core.kernels.cpu.sums import sum_terms
-from jaxrobust.core.kernels.cpu.tiling import cached_tiles, fused_tiles, map_columns, stored, sum_tiles
-from jaxrobust.core.kernels.plain import Rank
+from jaxrobust.core.kernels.cpu.tiling import (
+    cached_tiles,
+    fused_tiles,
+    map_columns,
+    map_rows,
+    stored,
+    sum_tiles,
+)
+from jaxrobust.core.kernels.plain import Rank, Window
 from jaxrobust.core.kernels.shard import Shard
 from jaxrobust.core.numerics import (
     add_up,
@@ -34,6 +42,21 @@ def _groups(n: int) -> int:
     return min(max(n // _LEAST_DEPTH, 1), _MOST_GROUPS)
 
 
+def _flipped(bits: Array) -> Array:
+    """Reverses the order of the negative integers, which turns a float's bits into its key and back."""
+    last = np.asarray(jnp.iinfo(bits.dtype).bits - 1, bits.dtype)
+    return bits ^ lax.shift_right_logical(lax.shift_right_arithmetic(bits, last), np.ones_like(last))
+
+
+def _as_keys(values: Array) -> Array:
+    """Signed integers that are ordered as the floats are. NaN ranks as +inf."""
+    return _flipped(lax.bitcast_convert_type(nan_as_inf(values), f"int{jnp.finfo(values.dtype).bits}"))
+
+
+def _as_values(keys: Array, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(_flipped(keys), dtype)
+
+
 def _count_below(digits: Array, thresholds: Array, groups: int) -> Array:
     """For `(ranks, n, width)` digits, how many of the n lie below each `(ranks, width)` threshold."""
     counts = add_up(
@@ -54,8 +77,8 @@ def values_by_bisection(tile: Array, ranks: Sequence[int | Array]) -> Array:
     bits = jnp.finfo(tile.dtype).bits
     unsigned = jnp.dtype(f"uint{bits}")
     sign = np.asarray(1 << (bits - 1), unsigned)
-    raw = lax.bitcast_convert_type(nan_as_inf(lax.stop_gradient(tile)), unsigned)
-    keys = jnp.where(raw >= sign, ~raw, raw | sign)  # These integers are ordered as the floats are.
+    signed = _as_keys(lax.stop_gradient(tile))
+    keys = lax.bitcast_convert_type(signed, unsigned) ^ sign
     groups = _groups(len(tile))
     keys = jnp.pad(keys, [(0, -len(tile) % groups), (0, 0)], constant_values=~np.zeros((), unsigned))
     wanted = jnp.stack([jnp.asarray(rank, jnp.int32) for rank in ranks])[:, None]
@@ -74,10 +97,14 @@ def values_by_bisection(tile: Array, ranks: Sequence[int | Array]) -> Array:
         return prefix + ((byte.astype(jnp.int32) + 128).astype(unsigned) << shift), None
 
     found, _ = lax.scan(settle_byte, filled_like(keys, shape), jnp.arange(bits - 8, -1, -8).astype(unsigned))
-    return lax.bitcast_convert_type(jnp.where(found >= sign, found ^ sign, ~found), tile.dtype)
+    return _as_values(lax.bitcast_convert_type(found ^ sign, signed.dtype), tile.dtype)
 
 
-NETWORK_LIMIT = 64  # Beyond this many rows, a network's compile time grows steeply.
+NETWORK_LIMIT = 64  # A network for more rows takes a second or two to compile,
+WORTH_A_NETWORK = 2**21  # which pays only on a stack with this many values.
+# Later releases cut a larger network into hundreds of loops, which take minutes to compile.
+_LARGE_NETWORK_LIMIT = 128 if jax.__version_info__ < (0, 11) else NETWORK_LIMIT
+_MOST_OPERATIONS = 3900  # XLA does not vectorise a loop of 4,000 operations.
 
 _SORT_LIMIT = 2**12  # Up to this length, sorting one vector is faster than bisection.
 
@@ -86,6 +113,30 @@ def _exchange(first: Array, second: Array) -> tuple[Array, Array]:
     # These selects become one instruction each. lax.min and lax.max spend several on NaN.
     ordered = lax.lt(first, second)
     return lax.select(ordered, first, second), lax.select(ordered, second, first)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sorted(rows: list[Array], window: Window = None) -> list[Array]:
+    if len(rows) <= NETWORK_LIMIT:
+        return plain.through_network(_exchange, map(nan_as_inf, rows), window)
+    # A comparator of integers counts as two operations, and one of floats as three.
+    keys = plain.through_network(plain.exchange, map(_as_keys, rows), window)
+    return [_as_values(key, rows[0].dtype) for key in keys]
+
+
+def _window(start: Rank, stop: Rank) -> Window:
+    return (start, stop) if isinstance(start, int) and isinstance(stop, int) else None
+
+
+def suits_a_network(shard: Shard, window: Window = None) -> bool:
+    """Whether to sort by a network, which need only separate a `window` of ranks if one is given."""
+    n = shard.n
+    if n <= NETWORK_LIMIT:
+        return True
+    if n > _LARGE_NETWORK_LIMIT or n * shard.width < WORTH_A_NETWORK:
+        return False
+    before, after = 7 * n, 10 * n if window is None else 6 * (window[1] - window[0])
+    return before + 2 * len(plain.comparators_for(n, window)) + after <= _MOST_OPERATIONS
 
 
 def count_rows(mask: Array, dtype: Any) -> Array:
@@ -100,7 +151,7 @@ def count_rows(mask: Array, dtype: Any) -> Array:
 
 
 def _window_by_network(start: Rank, stop: Rank, tile: Array) -> Array:
-    return plain.mean_of_window(plain.sorted_rows(_exchange, tile), start, stop)
+    return plain.mean_of_window(_sorted(split_rows(tile)), start, stop)
 
 
 def _window_by_bisection(start: Rank, stop: Rank, tile: Array) -> Array:
@@ -121,9 +172,12 @@ def _window_by_bisection(start: Rank, stop: Rank, tile: Array) -> Array:
 
 
 def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
-    few = shard.n <= NETWORK_LIMIT
-    formula = functools.partial(_window_by_network if few else _window_by_bisection, start, stop)
-    return map_columns(formula, shard, elementwise=few, evenly=True)
+    # A sorted sum does not depend on the order of the rows, even by rounding. Mixing and bisection lose that anyway.
+    sorts = shard.n <= NETWORK_LIMIT and (shard.mixing is None or not shard.mixing.is_product)
+    window = None if sorts else _window(start, stop)
+    if not suits_a_network(shard, window):
+        return map_columns(functools.partial(_window_by_bisection, start, stop), shard)
+    return map_rows(lambda rows: plain.mean_of_window(_sorted(rows, window), start, stop), shard)
 
 
 def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
@@ -133,20 +187,20 @@ def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
         return scaled_back(matmul(jnp.full(len(tile), 0.5, tile.dtype), terms), 0.5)
 
     def by_network(tile: Array, centre: Array) -> Array:
-        return plain.nearest_of_sorted(plain.sorted_rows(_exchange, tile), centre, count)
+        return plain.nearest_of_sorted(_sorted(split_rows(tile)), centre, count)
 
-    if shard.n > NETWORK_LIMIT:
+    if not suits_a_network(shard):
         return map_columns(by_bisection, shard, centre)
     return map_columns(by_network, shard, centre, elementwise=isinstance(count, int), evenly=True)
 
 
 def values_by_network(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
-    ascending = plain.sorted_rows(_exchange, tile)
+    ascending = _sorted(split_rows(tile))
     return [plain.mean_of_window(ascending, rank, rank + 1) for rank in ranks]
 
 
-def _values_at(tile: Array, ranks: Sequence[Rank]) -> list[Array]:
-    if len(tile) > NETWORK_LIMIT:
+def _values_at(tile: Array, ranks: Sequence[Rank], large_network: bool = False) -> list[Array]:
+    if len(tile) > NETWORK_LIMIT and not large_network:
         return list(values_by_bisection(tile, ranks))
     return [stored(functools.partial(_window_by_network, rank, rank + 1), tile) for rank in ranks]
 
@@ -155,7 +209,7 @@ def _part_at(start: Rank, stop: Rank, edge: Array, tile: Array) -> Array:
     """In each column, the part of the values equal to `edge` that lies in the window."""
 
     def count(compare: Callable[[Array, Array], Array]) -> Array:
-        if len(tile) > NETWORK_LIMIT:
+        if len(tile) > _LARGE_NETWORK_LIMIT:
             return count_rows(compare(nan_as_inf(tile), edge[None]), tile.dtype)
         # Row by row, XLA makes it one loop and stores no mask.
         return add_up(compare(nan_as_inf(row), edge).astype(tile.dtype) for row in split_rows(tile))
@@ -163,8 +217,8 @@ def _part_at(start: Rank, stop: Rank, edge: Array, tile: Array) -> Array:
     return plain.part_inside(count(jnp.less), count(jnp.equal), start, stop)
 
 
-def _edges_and_parts(tile: Array, start: Rank, stop: Rank) -> list[Array]:
-    edges = _values_at(tile, plain.edge_ranks(start, stop))
+def _edges_and_parts(tile: Array, start: Rank, stop: Rank, large_network: bool = False) -> list[Array]:
+    edges = _values_at(tile, plain.edge_ranks(start, stop), large_network)
     return edges + [_part_at(start, stop, edge, tile) for edge in edges]
 
 
@@ -178,13 +232,16 @@ def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
 
 
 def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Array:
+    by_network = suits_a_network(shard, _window(start, stop))
+
     def term(tile: Array, counted: Array, *edges_and_parts: Array) -> Array:
         return counted[None] * _inside_window(tile, *edges_and_parts)
 
     def of_tile(tile: Array, counted: Array) -> Array:
-        return sum_terms(term, tile, counted, *_edges_and_parts(tile, start, stop))
+        return sum_terms(term, tile, counted, *_edges_and_parts(tile, start, stop, by_network))
 
-    tiles = cached_tiles(shard) if shard.n > NETWORK_LIMIT else fused_tiles(shard, copies=True)
+    copies = shard.mixing is not None or shard.width > fused_tiles(shard).most  # The networks store a tile.
+    tiles = fused_tiles(shard, copies) if by_network else cached_tiles(shard)
     return sum_tiles(of_tile, shard, [counted], tiles) / jnp.asarray(stop - start, shard.dtype)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrobust.core.kernels import plain
-from jaxrobust.core.kernels.shard import Formula, Shard
+from jaxrobust.core.kernels.shard import Formula, Mixing, Shard
 from jaxrobust.core.numerics import INDEX_LIMIT, add_up, filled_like, joined, split_rows, with_derivative_of
 
 MANY_LEAVES = 32
@@ -72,6 +72,11 @@ _UNCOPIED_VALUES = 2**24  # This bounds the memory, should XLA store such a tile
 _LARGE_LEAF_VALUES = 2**21
 _LARGE_LEAF_SHARE = 0.1
 _FUSION_LIMIT = 15  # With more rows, a fused loop would read an array so often that XLA stores it instead.
+_MOST_WEIGHTS = (
+    30 * 30
+)  # With more, or with more rows, a loop that mixes and sorts is too long to be vectorised.
+_MOST_MIXED_ROWS = 64
+WORTH_UNROLLING = 2**22  # Such a loop takes half a second to compile, which pays only on this many values.
 
 
 class Tiles(NamedTuple):
@@ -226,6 +231,14 @@ def _large_leaves_apart(
     return jnp.concatenate([results[i] for i in range(len(blocks))], axis=-1)
 
 
+def _nan_as_weights(mixing: Mixing | None) -> Mixing | None:
+    """The same mixing without its pass for the rows that read as NaN. It would spoil a derivative."""
+    if mixing is None or mixing.picked is not None:
+        return mixing
+    matrix = mixing.with_nan_rows(mixing.matrix.reshape(len(mixing.matrix), -1))
+    return Mixing(matrix.reshape(mixing.matrix.shape), mixing.usable)
+
+
 def _read_elementwise(shard: Shard, columns: Array) -> Array:
     """Applies the mixing in elementwise operations, which XLA fuses into the loop of the formula that follows."""
     mixing = shard.mixing
@@ -233,7 +246,7 @@ def _read_elementwise(shard: Shard, columns: Array) -> Array:
         return shard.read(columns)
     pairs = zip(mixing.usable, split_rows(columns.astype(shard.dtype)), strict=True)
     rows = (jnp.where(usable, row, 0) for usable, row in pairs)
-    return mixing.with_nan_rows(add_up(mixing.matrix[:, j : j + 1] * row[None] for j, row in enumerate(rows)))
+    return add_up(mixing.matrix[:, j : j + 1] * row[None] for j, row in enumerate(rows))
 
 
 def _run(
@@ -246,7 +259,7 @@ def _run(
 ) -> Array:
     """Runs a formula on one tile at a time, or without tiling if `tiles` is None because it needs no temporary."""
     blocks = [block for block in shard.blocks if block.shape[1]] or shard.blocks[:1]
-    values = len(blocks[0]) * shard.width
+    values, shard = len(blocks[0]) * shard.width, shard._replace(mixing=_nan_as_weights(shard.mixing))
 
     def on_tile(columns: Array, *parts: Array) -> Array:
         return formula(_read_elementwise(shard, columns) if tiles is None else shard.read(columns), *parts)
@@ -274,14 +287,53 @@ def fused_tiles(shard: Shard, copies: bool = False) -> Tiles:
     return Tiles(max(256, values // max(shard.n, len(shard.blocks[0]))))
 
 
+def _fuses(shard: Shard) -> bool:
+    return shard.mixing is None or max(shard.mixing.matrix.shape) <= _FUSION_LIMIT
+
+
 def map_columns(
     formula: Formula, shard: Shard, *vectors: Array, elementwise: bool = False, evenly: bool = False
 ) -> Array:
     """`evenly` suits an elementwise formula without a matrix product, which would copy the columns that it gets."""
-    fuses = shard.mixing is None or max(shard.mixing.matrix.shape) <= _FUSION_LIMIT
     return _run(
-        formula, shard, vectors, None if elementwise and fuses else cached_tiles(shard), False, evenly
+        formula, shard, vectors, None if elementwise and _fuses(shard) else cached_tiles(shard), False, evenly
     )
+
+
+def _mixed_rows(weights: Array, usable: Array, is_product: bool, tile: Array) -> list[Array]:
+    """Each mixed row as a `(1, width)` expression of its own, so that XLA fuses any number of them into one loop."""
+
+    def entry(matrix: Array, i: int, j: int) -> Array:
+        return lax.broadcast_in_dim(lax.slice(matrix, (i, j), (i + 1, j + 1)), (1, tile.shape[1]), (0, 1))
+
+    rows = [jnp.where(entry(usable, 0, j), tile[j : j + 1], 0) for j in range(len(tile))]
+    if not is_product:
+        return [lax.mul(entry(weights, i, 0), row) for i, row in enumerate(rows)]
+    return [
+        functools.reduce(lax.add, (lax.mul(entry(weights, i, j), row) for j, row in enumerate(rows)))
+        for i in range(len(weights))
+    ]
+
+
+def map_rows(formula: Callable[[list[Array]], Array], shard: Shard) -> Array:
+    """Like `map_columns` for an elementwise formula of the list of rows, which saves mixing them in a copy."""
+
+    def of_tiles(shard: Shard) -> Array:
+        return map_columns(lambda tile: formula(split_rows(tile)), shard, elementwise=True, evenly=True)
+
+    mixing = _nan_as_weights(shard.mixing)
+    if mixing is None or _fuses(shard) or mixing.picked is not None:
+        return of_tiles(shard)
+    if mixing.matrix.size > _MOST_WEIGHTS or shard.n > _MOST_MIXED_ROWS:
+        return of_tiles(shard)
+    weights, usable = mixing.matrix.reshape(shard.n, -1), mixing.usable[None]
+
+    def of_block(block: Array) -> Array:
+        if mixing.is_product and block.size < WORTH_UNROLLING:
+            return of_tiles(shard._replace(blocks=[block]))
+        return formula(_mixed_rows(weights, usable, mixing.is_product, block))[0]
+
+    return map_columns(of_block, shard._replace(mixing=None), elementwise=True, evenly=True)
 
 
 def sum_tiles(formula: Formula, shard: Shard, vectors: Sequence[Array], tiles: Tiles) -> Array:
