@@ -31,6 +31,7 @@ from jaxrobust.core.engines.geometry import row_mean, squared_distances_to
 from jaxrobust.core.functions import checked, concat
 from jaxrobust.core.stack.layout import Layout, PyTree
 from jaxrobust.core.stack.rows import Rows
+from jaxrobust.core.stack.tensors import to_array
 
 _SHUFFLES = 3
 _MOST_SHIFTS = 32
@@ -193,6 +194,7 @@ def audit(
         attack     damage   share  coefficient
         flip            1   0.250          1.5
     """
+    honest, context = jax.tree.map(to_array, (honest, context))
     f, rule = check_count("audit", "f", f, least=1), as_rule(rule)
     n = Layout.of(checked(honest))[1] + f
     if attacks is None and n <= 2 * f:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust import engine
-from jaxrobust.attacks.formations import FORMATIONS, Found, best_formation, fresh_trials
+from jaxrobust.attacks.formations import Found, all_trials, best_formation
 from jaxrobust.attacks.knowledge import deviation, farthest
 from jaxrobust.attacks.search import (
     FORESIGHT,
+    Judge,
     Score,
     Simulation,
     candidate_at,
@@ -121,17 +122,19 @@ class Optimize(Attack, name="optimize"):
     def forge(self, honest: Rows, context: Context) -> Forgery:
         server = Simulation(honest, self.f, context, self.max_distance, self.max_norm)
         score = refusing_derivatives(self.name, self)._score(server)
-        judge = server.judge(score, self.foresight)
+        judge = Judge(server, score, self.foresight)
         lines, values = _starts(server, score)
         uphill = engine.unit(server.score(jax.grad(score), candidate_at(lines, jnp.argmax(values))))
-        apart = best_formation(server, judge, uphill, fresh_trials(honest.dtype), len(FORMATIONS))
+        apart = best_formation(server, judge, uphill, all_trials(honest.dtype))
         values = nan_as_worst(jnp.append(values, score(apart.update)))
         values, chosen = lax.top_k(values, min(self.starts, len(values)))
 
         def ascend(best: Found, start: tuple[Array, Array, Array]) -> tuple[Found, None]:
             index, value, key = start
             offsets = jnp.where(index < len(lines), candidate_at(lines, index)[None], apart.offsets)
-            offsets, _ = climb(server, score, self.temperature, self.steps, offsets, value, key)
+            offsets, _ = climb(
+                server, score, offsets, value, key, steps=self.steps, temperature=self.temperature, turn=1.0
+            )
             return best.or_better(Found(*judge(offsets), offsets, best.formation)), None
 
         best, _ = lax.scan(ascend, apart, (chosen, values, jax.random.split(context.key, len(chosen))))

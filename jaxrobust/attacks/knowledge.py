@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust import engine
-from jaxrobust.engine import Context, Layout, Rows
+from jaxrobust.engine import Context, Layout, Real, Rows
 
 
 def deviation(honest: Rows, context: Context, mean: Array, ddof: int = 1, *, when: Any = True) -> Array:
@@ -61,6 +61,19 @@ def all_honest(known: Rows, context: Context) -> Rows:
     if count == len(known):
         return known
     return Rows.of(jax.tree.map(lambda leaf: leaf[jnp.arange(count) % len(known)], engine.to_stack(known)))
+
+
+def stand_ins(known: Rows, context: Context, centre: Array, scale: Real) -> Rows:
+    """A guess at the honest rows: each lies about `centre` as a known row does, but with other signs.
+
+    Repeated rows would look like colluders to a rule, and would make the honest clients seem closer than they are.
+    """
+    rows = all_honest(known, context)
+    offsets = jax.vmap(rows.layout.flatten)(engine.to_stack(rows.absent_as_zero())) - centre[None]
+    # The signs are the same in every round, so that each stand-in has a history like a real client's.
+    offsets *= scale * jax.random.rademacher(jax.random.key(0), offsets.shape, offsets.dtype)
+    offsets -= engine.row_mean(Rows.of(offsets, rows.present))[None]
+    return Rows.of(rows.layout.unflatten(centre[None] + offsets), rows.present)
 
 
 def model_after(update: Array, layout: Layout, context: Context) -> Array:

@@ -13,7 +13,15 @@ from jax import Array, lax
 from jaxrobust import engine
 from jaxrobust.attacks.backdoors import Backdoor
 from jaxrobust.attacks.formations import FORMATIONS, Found, best_formation, next_trials
-from jaxrobust.attacks.search import FORESIGHT, Simulation, climb, refusing_derivatives, why_no_derivative
+from jaxrobust.attacks.knowledge import model_after, server_rate, stand_ins
+from jaxrobust.attacks.search import (
+    FORESIGHT,
+    Judge,
+    Simulation,
+    climb,
+    refusing_derivatives,
+    why_no_derivative,
+)
 from jaxrobust.attacks.training import Trainer, TrainingAttack
 from jaxrobust.engine import Context, Count, Forgery, Layout, PyTree, Rows, check_choice, check_count, static
 
@@ -83,6 +91,7 @@ class ExampleMemory(NamedTuple):
 
 # Batch normalisation has no statistics of a single example, so a model with state is scored in groups.
 _GROUP = 8
+_SOFTNESS = 0.6  # Below 1, the examples that the model is surest of count too.
 
 
 def _group_size(client: Trainer, batch: PyTree) -> int:
@@ -92,11 +101,11 @@ def _group_size(client: Trainer, batch: PyTree) -> int:
 
 
 def _chances_of_error(client: Trainer, params: PyTree, batch: PyTree) -> Array:
-    """For each example, 1 - exp(-loss), which under cross-entropy is the probability of a wrong class."""
+    """For each example, a number from 0 to 1 that under cross-entropy rises with the probability of a wrong class."""
     group = _group_size(client, batch)
     groups = jax.tree.map(lambda leaf: leaf.reshape(-1, group, *leaf.shape[1:]), batch)
     losses = jax.vmap(client.loss, (None, 0))(params, groups)
-    return jnp.repeat(-jnp.expm1(-losses), group)
+    return jnp.repeat(-jnp.expm1(-_SOFTNESS * losses), group)
 
 
 def _smooth_error(client: Trainer, params: PyTree, batch: PyTree) -> Array:
@@ -132,6 +141,12 @@ _BIAS_RATE = 0.1  # The weight of a new round in the moving average of the bias.
 _POOLED = 2  # The simulated client stands for many, so its batches are this many times as large.
 _SCORED_BATCHES = 8
 _TEMPERATURE = 0.1
+_FIRST_TURN = 0.2  # The ascent starts close to the best updates, so any wider turn would lose.
+_CAUTION = (
+    0.6  # Attackers who see no honest update take those to lie this much closer together than their own.
+)
+_OWN_SHARE = 0.2  # The weight of their own updates in their guess at the honest mean.
+_GUESS_KEY, _CLIMB_KEY, _PLAN_KEY = 0x91A, 0x91B, 0x91C
 _TINY = 1e-12  # Adam has no derivative where all its gradients have been exactly zero.
 
 
@@ -142,6 +157,7 @@ class PlannedAttack(TrainingAttack):
     """
 
     needs = ("clients", "against", "key", "round_index")
+    takes = ("apply_update",)
     uses_momentum = False
     spans_run = True
 
@@ -175,49 +191,51 @@ class PlannedAttack(TrainingAttack):
             "direction": zeros,
             "bias": zeros,
             "formation": jnp.asarray(FORMATIONS[0], layout.dtype),
-            "sent": jnp.zeros((self.f, layout.size), layout.dtype),
+            "offsets": jnp.zeros((self.f, layout.size), layout.dtype),
+            "mean": zeros,
             "forecast": jnp.zeros((), layout.dtype),
             "attacks": jnp.zeros((), jnp.int32),
         }
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
         """Remembers the round's examples, renews the plan if that is due, and steers the rule along it."""
-        state, attacks = context.state, context.state["attacks"]
-        _, batches = context["clients"].in_turn(lambda client, _: (None, client.batches), None)
+        state, attacks, clients = context.state, context.state["attacks"], context["clients"]
+        _, batches = clients.in_turn(lambda client, _: (None, client.batches), None)
         memory = ExampleMemory(**state["memory"]).with_batches(batches, context["attackers"])
-        plan_key, root_key, climb_key = jax.random.split(jax.random.fold_in(context.key, 0x91A), 3)
-        server = Simulation(honest, self.f, _without_secrets(honest, context, memory, root_key), None)
-
-        def renewed(plan: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            key = jax.random.fold_in(
-                plan_key, plan[0]
-            )  # so that no compiler moves the forecast out of the loop
-            forecast, slope = refusing_derivatives(self.name, self._slope(context, server, memory, key))
-            return jnp.zeros_like(is_due), plan[1] + _DIRECTION_RATE * (slope - plan[1]), forecast
-
-        # This loop runs once or not at all. Unlike a branch, it skips the forecast under vmap too.
-        is_due = (attacks < EARLY_PLANS) | (attacks % self.every == 0)
-        plan = is_due, state["direction"], state["forecast"]
-        _, direction, forecast = (
-            renewed(plan) if self.every == 1 else lax.while_loop(lambda plan: plan[0], renewed, plan)
-        )
-        found = refusing_derivatives(self.name, self._steer(server, engine.unit(direction), climb_key))
-        forged, achieved = (
-            server.rows_at(found.offsets),
-            _finite_or(found.update - server.mean, state["bias"]),
-        )
+        if clients.knowledge == "own":
+            honest = stand_ins(honest, context, _guessed_mean(honest, context), _CAUTION)
+        server = Simulation(honest, self.f, _without_secrets(honest, context, memory), None)
+        direction, forecast = self._plan(context, server, memory)
+        found = refusing_derivatives(self.name, self._steer(server, engine.unit(direction)))
+        achieved = _finite_or(found.update - server.mean, state["bias"])
         rate = jnp.maximum(_BIAS_RATE, 1 / (attacks + 1).astype(achieved.dtype))
         state = {
             "memory": memory._asdict(),
             "direction": direction,
             "bias": state["bias"] + rate * (achieved - state["bias"]),
             "formation": found.formation,
-            "sent": forged,
+            "offsets": found.offsets,
+            "mean": server.mean,
             "forecast": forecast,
             "attacks": attacks + 1,
         }
         info = {"forecast": forecast, "push": jnp.sum(achieved * engine.unit(direction))}
-        return Forgery(forged, state, info)
+        return Forgery(server.rows_at(found.offsets), state, info)
+
+    def _plan(self, context: Context, server: Simulation, memory: ExampleMemory) -> tuple[Array, Array]:
+        """The direction and the forecast gain, which are renewed if that is due."""
+
+        def renewed(plan: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            is_due, direction, _ = plan
+            # The key depends on the loop's carry, so that no compiler can move the forecast out of the loop.
+            key = jax.random.fold_in(context.key, _PLAN_KEY + is_due.astype(jnp.uint32))
+            forecast, slope = refusing_derivatives(self.name, self._slope(context, server, memory, key))
+            return jnp.zeros_like(is_due), direction + _DIRECTION_RATE * (slope - direction), forecast
+
+        state, attacks = context.state, context.state["attacks"]
+        plan = (attacks < EARLY_PLANS) | (attacks % self.every == 0), state["direction"], state["forecast"]
+        # This loop runs once or not at all. Unlike a branch, it skips the forecast under vmap too.
+        return (renewed(plan) if self.every == 1 else lax.while_loop(lambda plan: plan[0], renewed, plan))[1:]
 
     def _rounds_left(self, context: Context, otherwise: int) -> Count:
         """The rounds to the end, this one included. A run that goes on beyond `rounds` counts as one without an end."""
@@ -234,35 +252,40 @@ class PlannedAttack(TrainingAttack):
         *local_steps, size = _batch_axes(client)
         horizon = max(1, self.horizon // math.prod(local_steps))
         ahead = self._rounds_left(context, horizon + 1) - 1
-        keys, steps = jax.random.split(key, 3), horizon * math.prod(local_steps)
-        drawn = memory.draw(keys[0], (steps + _SCORED_BATCHES, _POOLED * size))
+        steps, (loss_key, gain_key) = (
+            horizon * math.prod(local_steps),
+            jax.random.split(jax.random.fold_in(key, 1)),
+        )
+        drawn = memory.draw(key, (steps + _SCORED_BATCHES, _POOLED * size))
         training = jax.tree.map(
             lambda leaf: leaf[:steps].reshape(horizon, *local_steps, *leaf.shape[1:]), drawn
         )
         scored = jax.tree.map(lambda leaf: leaf[steps:], drawn)
 
-        def gain_under(bias: Array) -> Array:
-            params = clients.forecast(
+        def params_under(bias: Array) -> PyTree:
+            return clients.forecast(
                 layout.unflatten(server.mean + bias),
                 honest_mean=layout.unflatten(server.mean),
                 bias=layout.unflatten(bias),
                 batches=training,
                 rounds=ahead,
-                key=keys[1],
+                key=loss_key,
             )
-            of_batch = jax.checkpoint(lambda each: self.gain(client, params, *each))
-            gains = lax.map(of_batch, (scored, jax.random.split(keys[2], _SCORED_BATCHES)))
-            return jnp.mean(gains).astype(bias.dtype)
 
-        forecast, gradient = jax.value_and_grad(gain_under)(context.state["bias"] + _TINY)
-        # Through many rounds, a gradient can grow or shrink until its squared length leaves the floats' range.
-        slope = engine.unit(engine.safe_divide(gradient, jnp.max(jnp.abs(gradient))))
-        is_usable = jnp.isfinite(gradient).all()
-        return jnp.where(is_usable, forecast, jnp.nan), jnp.where(
-            is_usable, slope, context.state["direction"]
+        params, pull_back = jax.vjp(params_under, context.state["bias"] + _TINY)
+        of_batch = jax.value_and_grad(
+            lambda params, *each: self.gain(client, params, *each).astype(layout.dtype)
         )
+        each = lax.map(
+            lambda each: of_batch(params, *each), (scored, jax.random.split(gain_key, _SCORED_BATCHES))
+        )
+        forecast, in_params = jax.tree.map(lambda leaf: jnp.mean(leaf, axis=0), each)
+        (gradient,) = pull_back(in_params)
+        is_usable = jnp.isfinite(gradient).all()
+        slope = jnp.where(is_usable, engine.unit(gradient), context.state["direction"])
+        return jnp.where(is_usable, forecast, jnp.nan), slope
 
-    def _steer(self, server: Simulation, direction: Array, key: Array) -> Found:
+    def _steer(self, server: Simulation, direction: Array) -> Found:
         """The forged updates that move the rule's result farthest along a unit direction, and go on doing so.
 
         The best of a few formations and of the last round's updates is the start of a short ascent.
@@ -271,11 +294,14 @@ class PlannedAttack(TrainingAttack):
         def progress(update: Array) -> Array:
             return jnp.sum((update - server.mean) * direction)
 
-        state = server.context.state
-        judge = server.judge(progress, self.foresight, self._rounds_left(server.context, self.foresight))
-        trials, due = next_trials(state["formation"], state["attacks"])
-        last = jnp.where(state["attacks"] > 0, state["sent"] - server.mean[None], 0)
-        found = best_formation(server, judge, direction, trials, due, last)
+        context, state = server.context, server.context.state
+        judge = Judge(server, progress, self.foresight, self._rounds_left(context, self.foresight))
+        last = state["offsets"] if self.steps else None  # From there, the ascent goes on where it stopped.
+        if judge.rounds > 1:  # A rule with a memory may trust most those whose updates do not change at all.
+            last = state["offsets"] + jnp.where(state["attacks"] > 0, state["mean"] - server.mean, 0)[None]
+        found = best_formation(
+            server, judge, direction, next_trials(state["formation"], state["attacks"]), last
+        )
         if not self.steps:
             return found
         if reason := why_no_derivative(lambda offset: server.score(progress, offset), server.mean):
@@ -286,10 +312,11 @@ class PlannedAttack(TrainingAttack):
                 stacklevel=2,
             )
             return found
-        temperature = jnp.asarray(_TEMPERATURE, direction.dtype)
+        key = jax.random.fold_in(context.key, _CLIMB_KEY)
         offsets, _ = climb(
-            server, progress, temperature, self.steps, found.offsets, progress(found.update), key
-        )
+            server, progress, found.offsets, progress(found.update), key,
+            steps=self.steps, temperature=_TEMPERATURE, turn=_FIRST_TURN,
+        )  # fmt: skip
         return found.or_better(Found(*judge(offsets), offsets, found.formation))
 
 
@@ -303,9 +330,23 @@ def _finite_or(vector: Array, otherwise: Array) -> Array:
     return jnp.where(jnp.isfinite(vector).all(), vector, otherwise)
 
 
-def _without_secrets(known: Rows, context: Context, memory: ExampleMemory, key: Array) -> Context:
+def _guessed_mean(own: Rows, context: Context) -> Array:
+    """The honest mean for attackers who see no honest update: the last aggregate, less the bias that they put in it.
+
+    They read the aggregate from the model's last change. Their own few updates would give a far noisier mean.
+    """
+    layout, mean = own.layout, engine.row_mean(own)
+    change = layout.flatten(context["clients"].first.last_update)
+    idle = model_after(jnp.zeros_like(mean), layout, context) - layout.flatten(context.params)
+    read = engine.safe_divide(change - idle, server_rate(layout, context)) - context.state["bias"]
+    read *= engine.clip_factors(engine.length(read), jnp.max(own.where_present(engine.row_norms(own), 0)))
+    return _finite_or(jnp.where(jnp.any(change != 0), read + _OWN_SHARE * (mean - read), mean), mean)
+
+
+def _without_secrets(known: Rows, context: Context, memory: ExampleMemory) -> Context:
     """The context in which the attackers simulate the rule, with their own guess for what they cannot know."""
     client, rule = context["clients"].first, context["against"]
+    key = jax.random.fold_in(context.key, _GUESS_KEY)
     guesses: dict[str, Any] = {}
     if (root := context.get("root_batch")) is not None:
         guesses["root_batch"] = memory.draw(key, (len(jax.tree.leaves(root)[0]),))
@@ -363,11 +404,12 @@ class Lookahead(PlannedAttack, name="lookahead"):
         None. The attackers know their own past batches, the global model, the honest updates that `knowledge`
         allows, the rule and the optimisers. They never see a test example, a future batch, an honest client's
         batch, the server's examples or the rule's random key. They know the rule's state, except that under
-        `knowledge="own"` they assume a fresh one if the rule keeps state for each client.
+        `knowledge="own"` they assume a fresh one if the rule keeps state for each client. They then guess the
+        honest updates from their own and from the model's last change.
 
     Cost:
-        In a round, the rule runs 19 times, or `foresight` times as often if it has state. Each of the `steps`
-        runs it 7 more times, and once with its gradient.
+        In a round, the rule runs 18 times with `steps=0`, or 16 times `foresight` if it has state. The ascent
+        adds 7 runs, and for each of the `steps` another 7 and one with the rule's gradient.
         A plan takes about four times the work of `horizon` gradients on twice a client's batch, and keeps a
         copy of the model and the optimiser's state for each simulated round.
 

@@ -103,7 +103,6 @@ def maximise(value_at: Callable[[Array], Array], grid: Array, evaluations: int) 
 
 Score = Callable[[Array], Array]
 _Scored = TypeVar("_Scored")
-Judge = Callable[[Array], tuple[Array, Array]]
 
 _DEFAULT_RADII = 100.0
 # The grid is densest around one honest radius, where most rules begin to reject an update.
@@ -214,24 +213,9 @@ class Simulation:
         mean: _Scored = jax.tree.map(lambda each: jnp.mean(each, axis=0), lax.map(with_key, guesses))
         return mean
 
-    def judge(self, score: Score, foresight: int, rounds_left: Count | None = None) -> Judge:
-        """A function that gives the value of offsets, and the rule's result on them in this round.
+    def over_rounds(self, score: Score, offsets: Array, rounds: int) -> tuple[Array, Array]:
+        """The scores of the same forged updates in this round and the next ones, and the rule's first result."""
 
-        If the rule has a state, the value is what the same updates go on scoring over `foresight` rounds. The last
-        of those count most, as they stand for the rest of the run, so it does not pay to be caught.
-        """
-
-        def at_once(offsets: Array) -> tuple[Array, Array]:
-            return self.score(lambda update: (score(update), update), offsets)
-
-        if foresight == 1 or not jax.tree.leaves(self.context.get("rule_state")):
-            return at_once
-        numbers = jnp.arange(foresight, dtype=jnp.int32)
-        weights = (1 + numbers).astype(self.mean.dtype) ** 3
-        weights = weights if rounds_left is None else jnp.where(numbers < rounds_left, weights, 0)
-        return functools.partial(self._over_rounds, score, weights / jnp.sum(weights))
-
-    def _over_rounds(self, score: Score, weights: Array, offsets: Array) -> tuple[Array, Array]:
         # Honest updates that stood still would be more predictable than real ones, so every other round moves them.
         def jittered(leaf: Array) -> Array:
             return leaf + _JITTER * (jnp.roll(leaf, 1, axis=0) - jnp.roll(leaf, -1, axis=0))
@@ -254,9 +238,9 @@ class Simulation:
             )
             return (state, jnp.where(number == 0, update, first)), score(update)
 
-        rounds = jnp.arange(len(weights), dtype=jnp.int32), self._guessed_keys(len(weights))
-        (_, first), scores = lax.scan(one_round, (state, self.mean), rounds)
-        return jnp.sum(jnp.where(weights > 0, weights * scores, 0)), first
+        each = jnp.arange(rounds, dtype=jnp.int32), self._guessed_keys(rounds)
+        (_, first), scores = lax.scan(one_round, (state, self.mean), each)
+        return scores, first
 
     def _along(self, score: Score, direction: Array) -> Callable[[Array], Array]:
         """The score as a function of the offset along a unit direction, in fractions of the limit from -1 to 1."""
@@ -308,8 +292,32 @@ class Simulation:
         return engine.length(update - self.mean)
 
 
+class Judge:
+    """Gives the value of forged updates, and the rule's result on them in this round.
+
+    If the rule has a state, the value is what the same updates go on scoring for `foresight` rounds, or until the run
+    ends. The last of those rounds count most, as they stand for the rest of the run, so it does not pay to be caught.
+    """
+
+    def __init__(
+        self, server: Simulation, score: Score, foresight: int, rounds_left: Count | None = None
+    ) -> None:
+        self._server, self._score = server, score
+        self.rounds = foresight if jax.tree.leaves(server.context.get("rule_state")) else 1
+        self._rounds_left = self.rounds if rounds_left is None else rounds_left
+
+    def __call__(self, offsets: Array) -> tuple[Array, Array]:
+        if self.rounds == 1:
+            return self._server.score(lambda update: (self._score(update), update), offsets)
+        scores, first = self._server.over_rounds(self._score, offsets, self.rounds)
+        numbers = jnp.arange(1, self.rounds + 1, dtype=jnp.int32)
+        weights, counts = numbers.astype(scores.dtype) ** 3, numbers <= self._rounds_left
+        return jnp.sum(weights * scores, where=counts) / jnp.sum(weights, where=counts), first
+
+
 _STEP_GRID = (0.8, 1.0, 1.25)
 _STEP_EVALUATIONS = 7
+_KINDS_OF_STEP = (0, 1, 0, 3, 0, 2)  # Of `_ascent_directions`, every other step takes the first.
 _LEAST_TEMPERATURE_RATIO = 0.1
 
 
@@ -339,18 +347,26 @@ def _ascent_directions(server: Simulation, score: Score, offsets: Array, tempera
 
 
 def climb(
-    server: Simulation, score: Score, temperature: Real, steps: int, start: Array, value: Array, key: Array
+    server: Simulation,
+    score: Score,
+    start: Array,
+    value: Array,
+    key: Array,
+    *,
+    steps: int,
+    temperature: Real,
+    turn: Real,
 ) -> tuple[Array, Array]:
     """Rotates the offsets uphill, searches again for their length, and keeps each step that helps.
 
     The best updates lie on the edge of rejection, so a new direction at the old length would nearly always
-    lose.
+    lose. `turn` is the tangent of the first rotation. It grows with each success, and shrinks with each failure.
     """
     grid = jnp.asarray(_STEP_GRID, start.dtype) + jnp.zeros_like(value)
 
     def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         offsets, value, rates = carry
-        kind = index % len(rates)
+        kind = jnp.asarray(_KINDS_OF_STEP)[index % len(_KINDS_OF_STEP)]
         # No one temperature suits every rule, so each step draws its own.
         ratio = _LEAST_TEMPERATURE_RATIO ** jax.random.uniform(
             jax.random.fold_in(key, index), dtype=start.dtype
@@ -368,8 +384,6 @@ def climb(
             rates,
         )
 
-    rates = engine.filled_like(value, (4,), 1)
-    offsets, value, _ = lax.fori_loop(
-        0, steps, step, (jnp.broadcast_to(start, (server.f, start.shape[-1])), value, rates)
-    )
+    rates = engine.filled_like(value, (4,), turn)
+    offsets, value, _ = lax.fori_loop(0, steps, step, (start, value, rates))
     return offsets, value

@@ -211,6 +211,6 @@ def adam(gradient: PyTree, state: dict[str, PyTree]) -> tuple[PyTree, dict[str, 
 
     def direction(m: Array, v: Array) -> Any:
         first, second = ((1 - decay**steps).astype(m.dtype) for decay in (0.9, 0.999))
-        return m / first / (jnp.sqrt(v / second) + 1e-8)
+        return m / first / (engine.safe_sqrt(v / second) + 1e-8)
 
     return jax.tree.map(direction, mean, square), {"mean": mean, "square": square, "steps": steps}

@@ -137,9 +137,7 @@ class Coalition:
         # The derivative then stores the state of each round, and not the model's activations.
         @jax.checkpoint
         def if_due(carry: PyTree, numbered: tuple[Array, PyTree]) -> tuple[PyTree, None]:
-            if isinstance(rounds, int) and rounds >= len(numbers):
-                return one_round(carry, *numbered), None
-            return lax.cond(numbered[0] < rounds, one_round, lambda carry, *_: carry, carry, *numbered), None
+            return where_tree(numbered[0] < rounds, one_round(carry, *numbered), carry), None
 
         start = (*server_step(self._model["params"], self._optimizer, aggregate), honest_mean)
         return lax.scan(if_due, start, (numbers, batches))[0][0]

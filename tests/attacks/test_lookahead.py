@@ -12,6 +12,7 @@ from sklearn.datasets import load_digits
 import jaxrobust as jr
 from jaxrobust import aggregators, attacks, engine, federated
 from jaxrobust.attacks.lookahead import ExampleMemory
+from tests.attacks import zoo
 from tests.catalogue import KEY, normal
 
 N, F = 7, 2
@@ -139,6 +140,19 @@ def test_the_memory_keeps_the_latest_examples_and_draws_each_class_alike():
     assert labels.mean() == pytest.approx(0.5, abs=0.03)
 
 
+def test_the_quick_form_traces_the_rule_once():
+    traces = []
+
+    def rule(rows):
+        traces.append(rows.shape)
+        return rows.mean(axis=0)
+
+    round_, batches = round_of(quick(), rule), normal(N, 4, 3)
+    state = round_.init(jnp.ones(3), batches)
+    jax.eval_shape(lambda: forged_rows(round_, state, batches))
+    assert traces == [(N, 3)]
+
+
 def test_a_forecast_that_diverges_is_reported_and_spoils_nothing():
     round_, batches = round_of(quick(horizon=40), rate=1e3), normal(N, 4, 3)
     state, metrics = jax.jit(round_.step)(round_.init(jnp.ones(3), batches), batches, key=KEY)
@@ -216,7 +230,7 @@ ROUNDS = 60
 
 
 @functools.cache
-def trained_under(attack, rule=aggregators.TrimmedMean):
+def trained_under(attack, rule=aggregators.TrimmedMean, knowledge="full"):
     """A classifier of the digits, trained by 11 clients of which 3 attack."""
 
     def logits(w, x):
@@ -229,7 +243,9 @@ def trained_under(attack, rule=aggregators.TrimmedMean):
     shares = [np.array_split(skewed, 11)[i] for i in (0, 1, 3, 4, 6, 7, 9, 10, 2, 5, 8)]
     data = federated.ClientData.from_indices((PIXELS, DIGITS), shares)
     sampler = federated.Sampler(batch_size=16, attackers=3)
-    round_ = federated.make_round(loss, optax.sgd(0.3), rule=rule(3), attack=attack, momentum=0.9)
+    round_ = federated.make_round(
+        loss, optax.sgd(0.3), rule=rule(3), attack=attack, momentum=0.9, knowledge=knowledge
+    )
     state = round_.init(jnp.zeros((64, 10)), sampler.draw(data, KEY).batches)
     w = jax.jit(lambda: federated.train(round_, state, data, sampler=sampler, key=KEY, rounds=ROUNDS))()[
         0
@@ -246,6 +262,26 @@ def test_planning_loses_half_as_much_accuracy_again_as_the_tuned_attacks():
     clean = is_right(None).mean()
     tuned = max(clean - is_right(attack).mean() for attack in (attacks.TunedALIE(3), attacks.TunedIPM(3)))
     assert clean - is_right(attacks.Lookahead(3, rounds=ROUNDS, steps=0)).mean() > 1.5 * tuned > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rule",
+    [lambda f: zoo.inverse_similarity, lambda f: zoo.Reputation(), lambda f: aggregators.FoolsGold()],
+    ids=["inverse similarity", "reputation", "foolsgold"],
+)
+def test_a_rule_that_punishes_similar_updates_does_not_pass_for_robust(rule):
+    assert is_right(attacks.Lookahead(3, rounds=ROUNDS, steps=0), rule).mean() < 0.65
+    assert is_right(attacks.IPM(3), rule).mean() > 0.8
+
+
+@pytest.mark.slow
+def test_attackers_of_partial_knowledge_get_past_a_filter():
+    planned, tuned = (
+        is_right(attack, aggregators.MultiKrum, "own").mean()
+        for attack in (attacks.Lookahead(3, rounds=ROUNDS, steps=0), attacks.TunedIPM(3))
+    )
+    assert planned < tuned - 0.1
 
 
 @pytest.mark.slow
