@@ -9,7 +9,7 @@ import optax
 
 from benchmarks.timing import heading, milliseconds, row, time_call
 from jaxrobust import aggregators, attacks, federated
-from jaxrobust.attacks.lookahead import EARLY_PLANS
+from jaxrobust.attacks.lookahead import EARLY_PLANS, LATE_PLANS
 from jaxrobust.experiments.models import MODELS, client_chunk
 
 CLIENTS, F, BATCH, ROUNDS = 15, 3, 32, 80
@@ -47,7 +47,9 @@ def run():
         *("Model", "optimize", "lookahead, with a plan", "lookahead, without", "lookahead / optimize"),
     )
     attack, slower = attacks.Lookahead(F), []
-    plans = sum(index < EARLY_PLANS or index % attack.every == 0 for index in range(ROUNDS))
+    plans = sum(
+        not EARLY_PLANS <= index < ROUNDS - LATE_PLANS or index % attack.every == 0 for index in range(ROUNDS)
+    )
     for name in ("logistic", "mlp", "cnn"):
         (baseline,) = round_seconds(name, attacks.Optimize(F))
         planning, steering = round_seconds(name, attack, (0, EARLY_PLANS + 1))

@@ -136,6 +136,10 @@ def _harm_to_class(client: Trainer, params: PyTree, batch: PyTree, label: int) -
 
 
 EARLY_PLANS = 16  # A plan starts from nothing, so it is renewed in each of the first rounds.
+LATE_PLANS = (
+    12  # Near the end, the best direction turns quickly, towards harm that training has no time to undo.
+)
+_HASTE = 2  # A new gradient's weight is then at least this over the rounds left.
 _DIRECTION_RATE = 0.15  # The weight of a new gradient in the moving average that is the direction.
 _BIAS_RATE = 0.1  # The weight of a new round in the moving average of the bias.
 _POOLED = 2  # The simulated client stands for many, so its batches are this many times as large.
@@ -147,6 +151,7 @@ _CAUTION = (
 )
 _OWN_SHARE = 0.2  # The weight of their own updates in their guess at the honest mean.
 _GUESS_KEY, _CLIMB_KEY, _PLAN_KEY = 0x91A, 0x91B, 0x91C
+_ENDLESS = 2**30
 _TINY = 1e-12  # Adam has no derivative where all its gradients have been exactly zero.
 
 
@@ -230,18 +235,21 @@ class PlannedAttack(TrainingAttack):
             # The key depends on the loop's carry, so that no compiler can move the forecast out of the loop.
             key = jax.random.fold_in(context.key, _PLAN_KEY + is_due.astype(jnp.uint32))
             forecast, slope = refusing_derivatives(self.name, self._slope(context, server, memory, key))
-            return jnp.zeros_like(is_due), direction + _DIRECTION_RATE * (slope - direction), forecast
+            return jnp.zeros_like(is_due), direction + rate * (slope - direction), forecast
 
         state, attacks = context.state, context.state["attacks"]
-        plan = (attacks < EARLY_PLANS) | (attacks % self.every == 0), state["direction"], state["forecast"]
+        left = jnp.asarray(self._rounds_left(context), server.mean.dtype)
+        rate = jnp.clip(_HASTE / left, _DIRECTION_RATE, 1)
+        is_due = (attacks < EARLY_PLANS) | (attacks % self.every == 0) | (left <= LATE_PLANS)
+        plan = is_due, state["direction"], state["forecast"]
         # This loop runs once or not at all. Unlike a branch, it skips the forecast under vmap too.
         return (renewed(plan) if self.every == 1 else lax.while_loop(lambda plan: plan[0], renewed, plan))[1:]
 
-    def _rounds_left(self, context: Context, otherwise: int) -> Count:
+    def _rounds_left(self, context: Context) -> Count:
         """The rounds to the end, this one included. A run that goes on beyond `rounds` counts as one without an end."""
         if self.rounds is None:
-            return otherwise
-        return jnp.where(context.round_index < self.rounds, self.rounds - context.round_index, otherwise)
+            return _ENDLESS
+        return jnp.where(context.round_index < self.rounds, self.rounds - context.round_index, _ENDLESS)
 
     def _slope(
         self, context: Context, server: Simulation, memory: ExampleMemory, key: Array
@@ -251,7 +259,6 @@ class PlannedAttack(TrainingAttack):
         client = clients.first
         *local_steps, size = _batch_axes(client)
         horizon = max(1, self.horizon // math.prod(local_steps))
-        ahead = self._rounds_left(context, horizon + 1) - 1
         steps, (loss_key, gain_key) = (
             horizon * math.prod(local_steps),
             jax.random.split(jax.random.fold_in(key, 1)),
@@ -268,7 +275,7 @@ class PlannedAttack(TrainingAttack):
                 honest_mean=layout.unflatten(server.mean),
                 bias=layout.unflatten(bias),
                 batches=training,
-                rounds=ahead,
+                rounds=self._rounds_left(context) - 1,
                 key=loss_key,
             )
 
@@ -295,7 +302,7 @@ class PlannedAttack(TrainingAttack):
             return jnp.sum((update - server.mean) * direction)
 
         context, state = server.context, server.context.state
-        judge = Judge(server, progress, self.foresight, self._rounds_left(context, self.foresight))
+        judge = Judge(server, progress, self.foresight, self._rounds_left(context))
         last = state["offsets"] if self.steps else None  # From there, the ascent goes on where it stopped.
         if judge.rounds > 1:  # A rule with a memory may trust most those whose updates do not change at all.
             last = state["offsets"] + jnp.where(state["attacks"] > 0, state["mean"] - server.mean, 0)[None]
@@ -394,7 +401,7 @@ class Lookahead(PlannedAttack, name="lookahead"):
         rounds: The length of the run, at whose end every forecast stops. With `None`, a forecast always covers
             the whole `horizon`. The command line fills in `--rounds`.
         horizon: The most gradient steps in a forecast. Under FedAvg, each round takes its local steps of them.
-        every: The plan is renewed in each of the first 16 rounds of attack, and then once in this many.
+        every: The plan is renewed in the first 16 rounds of attack and the last 6, and else once in this many.
         memory: How many of their latest examples the attackers remember. They are part of the run's state.
         steps: The steps of gradient ascent in each round. With 0, the attack is weaker but compiles sooner.
         foresight: Against a rule with state, updates are judged by what they go on achieving when they are sent
@@ -471,7 +478,7 @@ class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
         poison: A trigger, or any function from a clean batch to a poisoned one.
         rounds: The length of the run, at whose end every forecast stops.
         horizon: The most gradient steps in a forecast.
-        every: The plan is renewed in each of the first 16 rounds of attack, and then once in this many.
+        every: The plan is renewed in the first 16 rounds of attack and the last 6, and else once in this many.
         memory: How many of their latest examples the attackers remember.
         steps: The steps of gradient ascent in each round.
         foresight: The rounds for which the attackers plan against a rule's state.
