@@ -168,6 +168,27 @@ def huber(x, threshold):
     return z
 
 
+def discounted_median(x, a, s, b, smoothing):
+    radii = np.sort([norms(x - row) for row in x], axis=1)[:, len(x) // 2]
+    spread = np.sort(radii)[len(x) // 2]
+
+    def lengths(z):
+        return np.maximum(norms(x - z), smoothing * spread)
+
+    def weiszfeld(z, votes):
+        for _ in range(8):
+            z = np.average(x, axis=0, weights=votes / lengths(z))
+        return z
+
+    z = weiszfeld(x[radii <= spread].mean(axis=0), 1)
+    pulls = (x - z) / lengths(z)[:, None]
+    cosines = [np.delete(pulls, i, axis=0) @ pull for i, pull in enumerate(pulls)]
+    crowding = np.array(
+        [(1 + np.sum(c[c > 0] ** s)) ** a / (1 + np.sum(c[c < 0] ** 2)) ** b for c in cosines]
+    )
+    return weiszfeld(z, np.minimum(1, np.exp(np.median(np.log(crowding))) / crowding))
+
+
 def larger_cluster(x):
     tree = hierarchy.linkage(np.nan_to_num(pdist(x, "cosine"), nan=1.0), "average")
     labels = hierarchy.cut_tree(tree, 2)[:, 0]
@@ -390,6 +411,7 @@ STAGES = {
     "momentum": lambda x: 0.1 * x,
     "faba": lambda x: faba(x, 2),
     "ctma": lambda x: ctma(x, 2, trimmed_mean(x, 2)),
+    "discounted_median": lambda x: discounted_median(x, 1.2, 2.5, 0.7, 0.3),
     "huber": lambda x: huber(x, 3.0),
     "clipped_clustering": clipped_clustering,
     "adaptive_zeroing": lambda x: adaptive_zeroing(x, 1.0)[0],

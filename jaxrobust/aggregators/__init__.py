@@ -36,6 +36,7 @@ from jaxrobust.aggregators.coordinatewise import (
     trimmed_mean,
 )
 from jaxrobust.aggregators.crfl import CRFL, Certificate, crfl, crfl_certificate
+from jaxrobust.aggregators.discounted_median import DiscountedMedian, discounted_median
 from jaxrobust.aggregators.fl_detector import FLDetector
 from jaxrobust.aggregators.gas import GAS, gas
 from jaxrobust.aggregators.geometric_median import GeometricMedian, Huber, geometric_median, huber
@@ -91,6 +92,7 @@ __all__ = [
     "ClippedClustering",
     "ClippedMean",
     "Condense",
+    "DiscountedMedian",
     "DnC",
     "FLDetector",
     "FLTrust",
@@ -129,6 +131,7 @@ __all__ = [
     "crfl",
     "crfl_certificate",
     "ctma",
+    "discounted_median",
     "dnc",
     "err",
     "faba",

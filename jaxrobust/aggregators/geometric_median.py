@@ -32,7 +32,7 @@ def _weiszfeld_weights(distances: Array, nu: Real, valid: Array) -> Array:
     return engine.normalised(engine.safe_divide(scale, smoothed))
 
 
-def _central_half(gram: Gram) -> tuple[Array, Array]:
+def central_half(gram: Gram) -> tuple[Array, Array]:
     """A mask of the more central half of the updates, and their spread.
 
     A ball around each update needs some radius to cover a majority. The spread is the median of those radii, and the
@@ -68,7 +68,7 @@ class GeometricMedian(Aggregator, name="geometric_median"):
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
         # The estimate z = sum_i w_i x_i is kept as its weights w, so an iteration does not read the data.
         gram = engine.gram(rows)
-        central, spread = _central_half(gram)
+        central, spread = central_half(gram)
         nu = _RELATIVE_SMOOTHING * spread if self.smoothing is None else self.smoothing
 
         def weiszfeld_step(_: Array, w: Array) -> Array:

@@ -43,6 +43,15 @@ def test_the_hand_written_step_holds_where_the_mean_fails(run_example):
     assert mean < 50 < 95 < multi_krum
 
 
+@pytest.mark.slow
+def test_learning_a_defence_trains_under_attack_and_moves_every_constant(run_example):
+    example, printed = run_example("learn_a_defence.py", 1)
+    unattacked, attacked = percentages(printed)[:2]
+    assert unattacked < 8 < attacked < 30
+    for name in ("discount", "sharpness", "opposition", "smoothing"):
+        assert example["fit"].values[f"rule.{name}"] != pytest.approx(getattr(example["start"], name))
+
+
 def test_the_flower_strategy_learns_past_two_bad_nodes(run_example):
     pytest.importorskip("flwr")
     example, _ = run_example("flower_strategy.py")

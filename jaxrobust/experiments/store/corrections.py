@@ -140,6 +140,15 @@ def _had_another_default(run: Stored) -> bool:
     )
 
 
+def _searched_in_unison(run: Stored) -> bool:
+    # A user's subclass shows itself by the arguments that it inherits.
+    own = [stage.arguments.keys() for stage in parse_chain(run.config["attack"]) if is_own_code(stage.name)]
+    return any(keys >= {"horizon", "memory"} or keys >= {"objective", "temperature"} for keys in own) or any(
+        run.stages(name, "attack")
+        for name in ("lookahead", "lookahead_backdoor", "LookaheadBackdoor", "optimize")
+    )
+
+
 def _misread_text(run: Stored) -> bool:
     """Words were cut at marks, unknown ones counted as hits, and Sent140 was read as the name of its split."""
     is_text_model = any(run.stages(name, "model") for name in ("lstm", "transformer"))
@@ -245,6 +254,7 @@ _CORRECTIONS: dict[Release, dict[str, Callable[[Stored], Any]]] = {
         ),
         "CAF's treatment of equal updates": lambda run: run.is_attacked and run.has_rule("caf"),
         "the default of a rule or an attack": _had_another_default,
+        "the search of Lookahead and optimize": _searched_in_unison,
         "the default z of ALIE": _had_no_z,
         "the reading of text": _misread_text,
         "the input or the direction of a metric": _misjudged_its_metric,
