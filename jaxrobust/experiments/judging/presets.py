@@ -35,7 +35,7 @@ def around(value: float) -> dict[str, list[float]]:
 # The rules that need no argument. smea is left out, as it tries every subset of the updates.
 _AS_THEY_ARE = (
     *("mean", "median", "trimmed_mean", "meamed", "phocas"),
-    *("krum", "multi_krum", "bulyan", "geometric_median"),
+    *("krum", "multi_krum", "bulyan", "geometric_median", "discounted_median"),
     *("mda", "caf", "monna", "cge", "aksel", "dnc", "signguard", "fltrust", "flame", "foolsgold"),
     *("faba", "ctma", "lasa", "align_ins", "multi_metrics", "fedseca", "clipped_clustering"),
     *("tff_robust", "fl_detector", "zeno", "err", "lfr", "flare"),
