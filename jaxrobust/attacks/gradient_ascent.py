@@ -12,7 +12,6 @@ from jaxrobust import engine
 from jaxrobust.attacks.formations import Found, all_trials, best_formation
 from jaxrobust.attacks.knowledge import deviation, farthest
 from jaxrobust.attacks.search import (
-    FORESIGHT,
     Judge,
     Score,
     Simulation,
@@ -90,7 +89,7 @@ class Optimize(Attack, name="optimize"):
     temperature: Real = 0.1
     max_distance: Real | None = None
     max_norm: Real | None = None
-    foresight: int = FORESIGHT
+    foresight: int | None = None
 
     def check(self) -> None:
         if callable(self.objective):
@@ -102,8 +101,9 @@ class Optimize(Attack, name="optimize"):
                 f"{self.name} takes objective='target' and target= together; pass both or neither"
             )
         check_count(self.name, "steps", self.steps)
-        for name in ("starts", "foresight"):
-            check_count(self.name, name, getattr(self, name), least=1)
+        check_count(self.name, "starts", self.starts, least=1)
+        if self.foresight is not None:
+            check_count(self.name, "foresight", self.foresight, least=1)
         for name in ("temperature", "max_distance", "max_norm"):
             check_real(self.name, name, getattr(self, name), above=0, below=jnp.inf)
 
@@ -155,7 +155,7 @@ def optimize(
     temperature: Real = 0.1,
     max_distance: Real | None = None,
     max_norm: Real | None = None,
-    foresight: int = FORESIGHT,
+    foresight: int | None = None,
     **context: Any,
 ) -> PyTree:
     r"""Updates that are optimised against a given rule by gradient ascent, one for each attacker.
@@ -187,7 +187,7 @@ def optimize(
             of the farthest honest update.
         max_norm: The largest norm that a forged update may have. By default there is no such limit.
         foresight: If the step is given a `rule_state`, as in a round, updates are judged by what they go on
-            scoring when they are sent for this many rounds. With 1, only the present round counts.
+            scoring when they are sent for this many rounds, by default 10. With 1, only the present round counts.
         **context: Further keywords of `Attack.step`, such as `n`, `rule_state` and `sparsifier`, and those
             that the rule needs.
 

@@ -15,7 +15,6 @@ from jaxrobust.attacks.backdoors import Backdoor
 from jaxrobust.attacks.formations import FORMATIONS, Found, best_formation, next_trials
 from jaxrobust.attacks.knowledge import model_after, server_rate, stand_ins
 from jaxrobust.attacks.search import (
-    FORESIGHT,
     Judge,
     Simulation,
     climb,
@@ -136,9 +135,8 @@ def _harm_to_class(client: Trainer, params: PyTree, batch: PyTree, label: int) -
 
 
 EARLY_PLANS = 16  # A plan starts from nothing, so it is renewed in each of the first rounds.
-LATE_PLANS = (
-    12  # Near the end, the best direction turns quickly, towards harm that training has no time to undo.
-)
+# Near the end, the best direction turns quickly, towards harm that training has no time to undo.
+LATE_PLANS = 6
 _HASTE = 2  # A new gradient's weight is then at least this over the rounds left.
 _DIRECTION_RATE = 0.15  # The weight of a new gradient in the moving average that is the direction.
 _BIAS_RATE = 0.1  # The weight of a new round in the moving average of the bias.
@@ -172,7 +170,7 @@ class PlannedAttack(TrainingAttack):
     every: int = 4
     memory: int = 2048
     steps: int = 8
-    foresight: int = FORESIGHT
+    foresight: int | None = None
 
     def check(self) -> None:
         for name in ("rounds", "horizon", "every", "memory", "foresight"):
@@ -405,7 +403,7 @@ class Lookahead(PlannedAttack, name="lookahead"):
         memory: How many of their latest examples the attackers remember. They are part of the run's state.
         steps: The steps of gradient ascent in each round. With 0, the attack is weaker but compiles sooner.
         foresight: Against a rule with state, updates are judged by what they go on achieving when they are sent
-            for this many rounds. With 1, only the present round counts.
+            for this many rounds, by default 10. With 1, only the present round counts.
 
     Bound:
         None. The attackers know their own past batches, the global model, the honest updates that `knowledge`
@@ -481,7 +479,7 @@ class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
         every: The plan is renewed in the first 16 rounds of attack and the last 6, and else once in this many.
         memory: How many of their latest examples the attackers remember.
         steps: The steps of gradient ascent in each round.
-        foresight: The rounds for which the attackers plan against a rule's state.
+        foresight: The rounds for which the attackers plan against a rule's state, by default 10.
 
     Bound:
         None. The attackers know what those of `Lookahead` do.

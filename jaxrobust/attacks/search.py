@@ -109,7 +109,7 @@ _DEFAULT_RADII = 100.0
 _GRID_RADII = (0.05, 0.35, 0.55, 0.75, 1.0, 1.4, 2.5, 8.0)
 GRID_POINTS = 2 * (len(_GRID_RADII) + 1)
 _GUESSED_KEYS = 4
-FORESIGHT = 10  # The rounds for which an attacker plans against a rule's state, by default.
+_FORESIGHT = 10  # The rounds for which an attacker plans against a rule's state, by default.
 _JITTER = (
     0.15  # How far the honest updates are taken to move from round to round, relative to their distances.
 )
@@ -300,10 +300,10 @@ class Judge:
     """
 
     def __init__(
-        self, server: Simulation, score: Score, foresight: int, rounds_left: Count | None = None
+        self, server: Simulation, score: Score, foresight: int | None, rounds_left: Count | None = None
     ) -> None:
         self._server, self._score = server, score
-        self.rounds = foresight if jax.tree.leaves(server.context.get("rule_state")) else 1
+        self.rounds = (foresight or _FORESIGHT) if jax.tree.leaves(server.context.get("rule_state")) else 1
         self._rounds_left = self.rounds if rounds_left is None else rounds_left
 
     def __call__(self, offsets: Array) -> tuple[Array, Array]:
