@@ -154,6 +154,10 @@ def test_a_stage_that_could_not_run_is_refused(settings, message):
         simulate(**settings).trace()
 
 
+def test_a_chain_that_begins_by_training_can_attack_a_random_cohort():
+    simulate(**DRAWN | {"attack": "label_flip,sign_flip"}).trace()
+
+
 def test_the_caution_gives_the_chance_of_too_many_attackers():
     rng = np.random.default_rng(0)
     drawn = rng.permuted(np.tile(np.arange(30, dtype=np.int8), (400_000, 1)), axis=1)[:, :8]
