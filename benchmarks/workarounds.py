@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+import jaxrobust as jr
 from benchmarks.timing import compiled, hardware, heading, random_stack, row
 from jaxrobust import aggregators
 from jaxrobust.core.kernels.cpu import geometry, tiling
@@ -19,7 +20,8 @@ TURNS = 25
 _OFF = {
     "Hidden offsets": (tiling, "MANY_LEAVES", math.inf),
     "Even shares": (tiling, "THREADS", 1),
-    "Products in blocks": (geometry, "BLOCKS_FROM", math.inf),
+    "Products in blocks": (geometry, "BLOCKS_LIMIT", 0),
+    "Mixing in the loop": (tiling, "WORTH_UNROLLING", math.inf),
 }
 
 
@@ -42,6 +44,8 @@ def _cases():
     for n in (13, 25, 64):
         multi_krum = functools.partial(aggregators.multi_krum, f=5)
         yield "Products in blocks", f"multi_krum, n={n}", multi_krum, random_stack(n, 200_000)
+    mixed = jr.chain(aggregators.NNM(5), aggregators.TrimmedMean(5))
+    yield "Mixing in the loop", "nnm,trimmed_mean, n=25", mixed, random_stack(25, 400_000)
 
 
 def _seconds(call):

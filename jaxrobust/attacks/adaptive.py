@@ -7,11 +7,7 @@ from jax import Array
 
 from jaxrobust import engine
 from jaxrobust.attacks.knowledge import deviation
-from jaxrobust.attacks.search import (
-    GRID_POINTS,
-    Simulation,
-    radius_and_limit,
-)
+from jaxrobust.attacks.search import GRID_POINTS, Simulation
 from jaxrobust.engine import (
     Attack,
     Context,
@@ -36,12 +32,12 @@ class _Tuned(Attack):
         check_real(self.name, "max_distance", self.max_distance, above=0, below=jnp.inf)
         check_count(self.name, "evaluations", self.evaluations, least=GRID_POINTS)
 
-    def _search(self, honest: Rows, context: Context, mean: Array, step: Array) -> tuple[Array, Array, Array]:
+    def _search(self, server: Simulation, step: Array) -> tuple[Array, Array, Array]:
         """The most damaging update on the line `mean + t * step`, its t, and its damage."""
-        server = Simulation(honest, self.f, context, self.max_distance)
-        share, damage = server.best_along(server.distance_from_mean, engine.unit(step), self.evaluations)
-        distance = share * radius_and_limit(honest, mean, self.max_distance)[1]
-        return mean + distance * engine.unit(step), engine.safe_divide(distance, engine.length(step)), damage
+        direction = engine.unit(step)
+        share, damage = server.best_along(server.distance_from_mean, direction, self.evaluations)
+        distance = share * server.limit
+        return server.mean + distance * direction, engine.safe_divide(distance, engine.length(step)), damage
 
 
 class TunedALIE(_Tuned, name="tuned_alie"):
@@ -56,8 +52,8 @@ class TunedALIE(_Tuned, name="tuned_alie"):
     title = "tuned ALIE"
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = engine.row_mean(honest)
-        forged, z, damage = self._search(honest, context, mean, deviation(honest, context, mean))
+        server = Simulation(honest, self.f, context, self.max_distance)
+        forged, z, damage = self._search(server, deviation(server.known, context, server.mean))
         return Forgery(forged, info={"z": z, "damage": damage})
 
 
@@ -121,8 +117,8 @@ class TunedIPM(_Tuned, name="tuned_ipm"):
     acts_on_models = True
 
     def forge(self, honest: Rows, context: Context) -> Forgery:
-        mean = engine.row_mean(honest)
-        forged, t, damage = self._search(honest, context, mean, mean)
+        server = Simulation(honest, self.f, context, self.max_distance)
+        forged, t, damage = self._search(server, server.mean)
         return Forgery(forged, info={"epsilon": -1 - t, "damage": damage})
 
 

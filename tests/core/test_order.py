@@ -101,6 +101,15 @@ def test_rows_that_are_scaled_or_mixed_inside_the_network(monkeypatch, mixes):
     assert_allclose(rule(x[present]), expected, atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize(("n", "before"), [(NETWORK_LIMIT, aggregators.Clip(1.0)), (30, aggregators.NNM(5))])
+def test_the_largest_networks_with_a_mask_store_no_rows(n, before):
+    stack, rule = jax.ShapeDtypeStruct((n, 200_000), np.float32), jr.chain(before, aggregators.TrimmedMean(5))
+    program = jax.jit(lambda x, present: rule(x, present=present)).lower(stack, np.ones(n, bool)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 0.1 * 4 * stack.size
+
+
 @pytest.mark.parametrize("n", [1, 31, 32, 240, 256, 2049, 70_000])
 def test_bisection_finds_the_first_middle_and_last_ranks(n):
     x, ranks = normal(n, 3), [0, n // 2, n - 1]

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxrobust.core.kernels import plain
 from jaxrobust.core.kernels.cpu.order import kth_lowest, values_by_network
 from jaxrobust.core.kernels.cpu.sums import fused_sums
-from jaxrobust.core.kernels.cpu.tiling import Tiles, fused_tiles, map_columns, stored, sum_tiles
+from jaxrobust.core.kernels.cpu.tiling import CACHE_LINE, Tiles, fused_tiles, map_columns, stored, sum_tiles
 from jaxrobust.core.kernels.plain import as_centre, products_about, self_product
 from jaxrobust.core.kernels.shard import Formula, Shard
 from jaxrobust.core.numerics import (
@@ -31,9 +31,8 @@ MEDIAN_LIMIT = (
 )  # Up to this many values, a pass for the median costs less than compiling a search for a row.
 
 _BLOCK = 4  # The rows of a block. The sums for two blocks stay in the registers.
-_STRETCH = 2**11
+_STRETCH = 2**12
 _CACHED_VALUES = 2**17
-_CACHE_LINE = 16
 
 
 @jax.jit
@@ -45,8 +44,8 @@ def self_product_in_blocks(tile: Array) -> Array:
     n, width = tile.shape
     if width < BLOCKS_FROM:
         return self_product(tile)
-    height, stretches = min(_BLOCK, n), -(-width // min(_STRETCH, _CACHED_VALUES // n))
-    length = width // stretches // _CACHE_LINE * _CACHE_LINE
+    height, stretches = min(_BLOCK, n), max(2, -(-width // min(_STRETCH, _CACHED_VALUES // n)))
+    length = width // stretches // CACHE_LINE * CACHE_LINE
     tops = np.minimum(np.arange(0, n, height), n - height)  # The last block may overlap the one before it.
     pairs, starts = np.stack(np.triu_indices(len(tops)), axis=1), length * np.arange(width // length)
     corners = np.stack(np.broadcast_arrays(tops[pairs], starts[:, None, None]), axis=-1).reshape(-1, 2, 2)

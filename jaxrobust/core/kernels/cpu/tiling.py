@@ -64,7 +64,7 @@ def when(condition: Array, update: Callable[[Any], Any], state: Any) -> Any:
 
 _Reader = Callable[[int, Array], Array]
 
-_CACHE_LINE = 16  # In float32 values.
+CACHE_LINE = 16  # In float32 values.
 _FEW_VALUES = 2**14
 _TILE_VALUES = 2**18
 _SLAB_VALUES = 2**20
@@ -91,7 +91,7 @@ class Tiles(NamedTuple):
         if self.grain is not None:
             return min(d, least + -least % self.grain)
         # Use an odd number of cache lines, since rows a large power of two apart compete for the same cache sets.
-        return min(d, (-(-least // _CACHE_LINE) | 1) * _CACHE_LINE)
+        return min(d, (-(-least // CACHE_LINE) | 1) * CACHE_LINE)
 
 
 def _zero_before(column: int | Array, array: Array) -> Array:
