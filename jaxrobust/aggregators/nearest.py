@@ -119,7 +119,7 @@ def cge(updates: PyTree, *, f: int, present: Mask = None) -> PyTree:
     $$ \hat x = \frac{1}{n - f} \sum_{i \in S} x_i $$
 
     Here $S$ holds the $n - f$ clients of least $\lVert x_i \rVert$. It does not look at directions, so a short
-    Byzantine update is always kept.
+    Byzantine update is always kept. An update whose squared norm overflows is left out, unless all are that long.
 
     Args:
         updates: A stack of n client updates.

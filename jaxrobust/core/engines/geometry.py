@@ -72,11 +72,10 @@ def gram(rows: Rows, *, columns: Array | None = None) -> Gram:
         columns: An optional `(d,)` vector of ones and zeros, which restricts the products to the coordinates that
             are 1. The data are then always read.
     """
-    if columns is not None:
-        return _gram(rows, False, (columns,))
-    if rows.gram is None:
-        return _gram(rows, False, ())
-    return Gram(rows.gram.matrix[: len(rows), : len(rows)], rows.gram.valid)
+    if columns is None and rows.gram is not None:
+        return Gram(rows.gram.matrix[: len(rows), : len(rows)], rows.gram.valid)
+    found: Gram = _gram(rows, False, () if columns is None else (columns,))
+    return found
 
 
 def with_gram(rows: Rows, *, origin: bool = False) -> Rows:

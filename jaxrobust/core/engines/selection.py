@@ -98,7 +98,8 @@ def lowest(scores: Array, k: int | Array, temperature: Array | None = None) -> A
     scores = nan_as_inf(scores)
     if temperature is not None:
         return _soft_lowest(scores, k, kth_lowest(scores, k)[..., None], temperature)
-    return (_among_lowest(scores, k) & (scores < jnp.inf)).astype(scores.dtype)
+    chosen: Array = _among_lowest(scores, k)
+    return (chosen & (scores < jnp.inf)).astype(scores.dtype)
 
 
 @jax.jit

@@ -26,20 +26,29 @@ from jaxrobust.core.numerics import (
 
 BLOCKS_LIMIT = 160  # With more rows, XLA's own matrix product is faster.
 BLOCKS_FROM = 2**11  # On fewer columns it is as fast, and needs no compilation.
-MEDIAN_LIMIT = (
-    2**21
-)  # Up to this many values, a pass for the median costs less than compiling a search for a row.
+MEDIAN_LIMIT = 2**21  # On more values, it pays to compile a search for a central row.
 
 _BLOCK = 4  # The rows of a block. The sums for two blocks stay in the registers.
 _STRETCH = 2**12
 _CACHED_VALUES = 2**17
 
 
+def _as_matrix(sums: Array, n: int, tops: np.ndarray, pairs: np.ndarray) -> Array:
+    """Arranges the `(height, height, pairs)` products of the blocks that start at rows `tops`."""
+    place = np.zeros((len(tops), len(tops)), np.int32)
+    place[tuple(pairs.T)] = np.arange(len(pairs))
+    low, high = np.sort(np.indices((n, n)), axis=0)
+    first, second = low // len(sums), high // len(sums)
+    found = np.ravel_multi_index((low - tops[first], high - tops[second], place[first, second]), sums.shape)
+    return jnp.take(sums.ravel(), found.astype(np.int32), mode="clip")
+
+
 @jax.jit
 def self_product_in_blocks(tile: Array) -> Array:
     """Computes the products of every two blocks of rows, on one stretch of columns at a time.
 
-    XLA's own product would first copy the tile twice, compute every pair twice, and on few rows use one thread.
+    It is one loop that reads the tile in place. XLA's own product would copy the tile twice, compute every pair
+    twice, and on few rows use one thread.
     """
     n, width = tile.shape
     if width < BLOCKS_FROM:
@@ -54,17 +63,9 @@ def self_product_in_blocks(tile: Array) -> Array:
         jnp.split(lax.gather(tile, side, axes, (height, length), mode="promise_in_bounds"), height, axis=1)
         for side in corners.astype(np.int32).swapaxes(0, 1)
     )
-    sums = fused_sums([first * second for first in left for second in right], (1, 2))
-    sums = jnp.sum(lax.concatenate(sums, 0).reshape(height, height, len(starts), len(pairs)), axis=2)
-
-    place = np.zeros((len(tops), len(tops)), np.int32)
-    place[tuple(pairs.T)] = np.arange(len(pairs))
-    low, high = np.sort(np.indices((n, n)), axis=0)
-    first, second = low // height, high // height
-    found = np.ravel_multi_index((low - tops[first], high - tops[second], place[first, second]), sums.shape)
-    return jnp.take(sums.ravel(), found.astype(np.int32), mode="clip") + self_product(
-        tile[:, len(starts) * length :]
-    )
+    parts = fused_sums([first * second for first in left for second in right], (1, 2))
+    sums = jnp.sum(lax.concatenate(parts, 0).reshape(height, height, len(starts), len(pairs)), axis=2)
+    return _as_matrix(sums, n, tops, pairs) + self_product(tile[:, len(starts) * length :])
 
 
 _UNROLL_LIMIT = 64  # Up to this many rows, a weighted sum is fastest when it is unrolled.

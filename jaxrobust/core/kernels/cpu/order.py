@@ -102,7 +102,7 @@ def values_by_bisection(tile: Array, ranks: Sequence[int | Array]) -> Array:
 
 NETWORK_LIMIT = 64  # A network for more rows takes a second or two to compile,
 WORTH_A_NETWORK = 2**21  # which pays only on a stack with this many values.
-# Later releases cut a larger network into hundreds of loops, which take minutes to compile.
+# From jax 0.12, XLA cuts a larger network into hundreds of loops, which take minutes to compile.
 _LARGE_NETWORK_LIMIT = 128 if jax.__version_info__ < (0, 11) else NETWORK_LIMIT
 _MOST_OPERATIONS = 3900  # XLA does not vectorise a loop of 4,000 operations.
 
@@ -128,7 +128,7 @@ def _window(start: Rank, stop: Rank) -> Window:
     return (start, stop) if isinstance(start, int) and isinstance(stop, int) else None
 
 
-def suits_a_network(shard: Shard, window: Window = None) -> bool:
+def _suits_a_network(shard: Shard, window: Window = None) -> bool:
     """Whether to sort by a network, which need only separate a `window` of ranks if one is given."""
     n = shard.n
     if n <= NETWORK_LIMIT:
@@ -175,7 +175,7 @@ def window_mean(shard: Shard, start: Rank, stop: Rank) -> Array:
     # A sorted sum does not depend on the order of the rows, even by rounding. Mixing and bisection lose that anyway.
     sorts = shard.n <= NETWORK_LIMIT and (shard.mixing is None or not shard.mixing.is_product)
     window = None if sorts else _window(start, stop)
-    if not suits_a_network(shard, window):
+    if not _suits_a_network(shard, window):
         return map_columns(functools.partial(_window_by_bisection, start, stop), shard)
     return map_rows(lambda rows: plain.mean_of_window(_sorted(rows, window), start, stop), shard)
 
@@ -189,7 +189,7 @@ def nearest_mean(shard: Shard, centre: Array, count: Rank) -> Array:
     def by_network(tile: Array, centre: Array) -> Array:
         return plain.nearest_of_sorted(_sorted(split_rows(tile)), centre, count)
 
-    if not suits_a_network(shard):
+    if not _suits_a_network(shard) or (shard.n > NETWORK_LIMIT and not isinstance(count, int)):
         return map_columns(by_bisection, shard, centre)
     return map_columns(by_network, shard, centre, elementwise=isinstance(count, int), evenly=True)
 
@@ -232,7 +232,7 @@ def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
 
 
 def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Array:
-    by_network = suits_a_network(shard, _window(start, stop))
+    by_network = _suits_a_network(shard, _window(start, stop))
 
     def term(tile: Array, counted: Array, *edges_and_parts: Array) -> Array:
         return counted[None] * _inside_window(tile, *edges_and_parts)

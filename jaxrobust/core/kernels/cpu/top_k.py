@@ -15,9 +15,9 @@ _SAMPLE_STRIDE = 61  # A prime, so that the sample does not follow one column of
 _SAMPLED_FROM = 2**15  # In rows of at least this many values, a sample gives the first trials.
 
 # A pass tries four levels, since counting more would take longer than reading the rows.
-_EVENLY = np.float32([[0.2, 0.4, 0.6, 0.8]])
-_END_TO_END = np.float32([[0, 1 / 3, 2 / 3, 1]])
-_DEVIATIONS = np.float32([[-1.3, -0.4, 0.4, 1.3]])
+_EVENLY = np.array([[0.2, 0.4, 0.6, 0.8]], np.float32)
+_END_TO_END = np.array([[0, 1 / 3, 2 / 3, 1]], np.float32)
+_DEVIATIONS = np.array([[-1.3, -0.4, 0.4, 1.3]], np.float32)
 
 
 class _Bracket(NamedTuple):
