@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks import (
+    commands,
     gossip,
     interfaces,
     papers,
@@ -22,6 +23,7 @@ from tests.catalogue import RULES, TRANSFORMS
 
 SUITES = (
     "interfaces",
+    "commands",
     "rules",
     "papers",
     "rounds",
@@ -52,6 +54,8 @@ arguments = parser.parse_args()
 print(hardware())
 print("Peers:", ", ".join(filter(peers.installed, ("torch", "byzfl", "byzpy", "flwr"))) or "none installed")
 disagreements = interfaces.run(arguments.only) if "interfaces" in arguments.suite else []
+if "commands" in arguments.suite:
+    commands.run()
 if "rules" in arguments.suite:
     disagreements += rules.run(arguments.only)
 if "papers" in arguments.suite:
