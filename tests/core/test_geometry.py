@@ -12,6 +12,7 @@ from jaxrobust.core.kernels.cpu.geometry import (
     BLOCKS_FROM,
     BLOCKS_LIMIT,
     MEDIAN_LIMIT,
+    PRODUCT_FROM,
     self_product_in_blocks,
 )
 from tests import reference
@@ -97,6 +98,14 @@ def test_large_trees_are_read_once_and_in_order(n):
         assert_allclose(norms, reference.norms(x), rtol=1e-5)
         assert_allclose(np.concatenate(total), weights @ x, atol=1e-4)
         assert_allclose(np.concatenate(update), reference.trimmed_mean(mixed, f), atol=1e-3)
+
+
+def test_a_large_weighted_sum_leaves_out_hostile_rows_of_weight_zero():
+    x, weights = normal(70, PRODUCT_FROM // 69), np.linspace(0, 0.1, 70, dtype=np.float32)
+    expected = weights @ x
+    for hostile in (1e38, np.inf, np.nan):
+        x[0, -1] = hostile
+        assert_allclose(jr.weighted_sum(x, weights=weights), expected, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust.core import kernels
-from jaxrobust.core.kernels.plain import are_few, ranks
+from jaxrobust.core.kernels.plain import are_few
 from jaxrobust.core.numerics import check_indexable, mean_of, nan_as_inf, safe_divide
 from jaxrobust.core.stack.layout import Real
 
@@ -75,7 +75,7 @@ def _soft_lowest(scores: Array, k: int | Array, edge: Array, temperature: Array)
 @jax.jit
 def _among_lowest(scores: Array, k: int | Array) -> Array:
     if are_few(scores):
-        return ranks(lax.stop_gradient(scores)) < k
+        return kernels.ranks(lax.stop_gradient(scores)) < k
     edge = kth_lowest(scores, k)[..., None]
     below, tied = scores < edge, scores == edge
     return below | (tied & (jnp.cumsum(tied, axis=-1) <= k - jnp.sum(below, axis=-1, keepdims=True)))

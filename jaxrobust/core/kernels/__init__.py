@@ -61,6 +61,7 @@ window_shares = _either(plain.window_shares, order.window_shares)
 window_weights = _either(plain.window_weights, order.window_weights)
 nearest_shares = _either(plain.nearest_shares, order.nearest_shares)
 _count_rows = _either(plain.count_rows, order.count_rows)
+ranks = _either(plain.ranks, order.ranks)
 kth_lowest = _either(plain.kth_lowest, order.kth_lowest)
 
 centred_products = _either(plain.centred_products, geometry.centred_products)

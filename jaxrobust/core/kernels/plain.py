@@ -351,7 +351,7 @@ def ranks(scores: Array) -> Array:
     return add_up(count_each([below, tied]))
 
 
-def kth_lowest(scores: Array, k: int | Array) -> Array:
+def kth_lowest(scores: Array, k: int | Array, ranks: Callable[[Array], Array] = ranks) -> Array:
     """The `k`-th lowest score along the last axis, counted from 1."""
     size = scores.shape[-1]
     if not are_few(scores):

@@ -11,7 +11,15 @@ from jax import Array, lax
 from jaxrobust.core.kernels import plain
 from jaxrobust.core.kernels.cpu.order import kth_lowest, values_by_network
 from jaxrobust.core.kernels.cpu.sums import fused_sums
-from jaxrobust.core.kernels.cpu.tiling import CACHE_LINE, Tiles, fused_tiles, map_columns, stored, sum_tiles
+from jaxrobust.core.kernels.cpu.tiling import (
+    CACHE_LINE,
+    Tiles,
+    fused_tiles,
+    map_columns,
+    stored,
+    sum_tiles,
+    when,
+)
 from jaxrobust.core.kernels.plain import as_centre, products_about, self_product
 from jaxrobust.core.kernels.shard import Formula, Shard
 from jaxrobust.core.numerics import (
@@ -69,6 +77,7 @@ def self_product_in_blocks(tile: Array) -> Array:
 
 
 _UNROLL_LIMIT = 64  # Up to this many rows, a weighted sum is fastest when it is unrolled.
+PRODUCT_FROM = 2**22
 _SAMPLE_COLUMNS = 32
 _OFF_CENTRE = (
     16  # A row replaces the centre if its squared distance to a majority is this many times smaller.
@@ -82,8 +91,15 @@ def weighted_sum(shard: Shard, weights: Array) -> Array:
     def masked(tile: Array) -> Array:
         return matmul(weights, jnp.where((weights != 0)[:, None], tile, 0))
 
-    few = shard.n <= _UNROLL_LIMIT
-    return map_columns(unrolled if few else masked, shard, elementwise=few, evenly=True)
+    if shard.n <= _UNROLL_LIMIT:
+        return map_columns(unrolled, shard, elementwise=True, evenly=True)
+    block, *others = shard.blocks
+    if others or block.dtype != shard.dtype or block.size < PRODUCT_FROM:
+        return map_columns(masked, shard)
+    # A plain product copies nothing. It is right unless a row of weight zero holds NaN or an infinity.
+    total = matmul(weights, block)
+    result: Array = when(jnp.isnan(jnp.sum(total)), lambda _: map_columns(masked, shard), total)
+    return result
 
 
 def _row_as_centre(shard: Shard, index: Array, shared: Array) -> Array:

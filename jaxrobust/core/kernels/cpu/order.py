@@ -106,6 +106,7 @@ WORTH_A_NETWORK = 2**21  # which pays only on a stack with this many values.
 _LARGE_NETWORK_LIMIT = 128 if jax.__version_info__ < (0, 11) else NETWORK_LIMIT
 _MOST_OPERATIONS = 3900  # XLA does not vectorise a loop of 4,000 operations.
 
+_MOST_FUSED_SCORES = 2**10
 _SORT_LIMIT = 2**12  # Up to this length, sorting one vector is faster than bisection.
 
 
@@ -249,9 +250,14 @@ def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:
     return plain.nearest_shares_by(_values_at, count_rows, tile, centre, count)
 
 
+def ranks(scores: Array) -> Array:
+    # In a large matrix, XLA would otherwise compute each score anew for every comparison.
+    return stored(plain.ranks, scores) if scores.size > _MOST_FUSED_SCORES else plain.ranks(scores)
+
+
 def kth_lowest(scores: Array, k: int | Array) -> Array:
     if scores.ndim == 2 and not plain.are_few(scores):
         return values_by_bisection(scores.T, [k - 1])[0]
     if scores.ndim == 1 and len(scores) > _SORT_LIMIT:
         return values_by_bisection(scores[:, None], [k - 1])[0, 0]
-    return plain.kth_lowest(scores, k)
+    return plain.kth_lowest(scores, k, ranks)
