@@ -56,10 +56,10 @@ CASES = {
 
 
 class Checkout:
-    """A copy of the package, with a working folder of its own."""
+    """A copy of the package, with a working folder of its own. `evaluations` has the times of the last command's."""
 
     def __init__(self, source: Path, folder: Path, images: dict) -> None:
-        self._folder = folder
+        self._folder, self.evaluations = folder, []
         self._environment = os.environ | {
             "PYTHONPATH": str(source.resolve()),
             "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
@@ -74,9 +74,12 @@ class Checkout:
         for name in ("out", "compiled") if cold else ("out",):
             shutil.rmtree(self._folder / name, ignore_errors=True)
         command, began = [sys.executable, *shlex.split(arguments)], time.perf_counter()
-        subprocess.run(
-            command, cwd=self._folder, env=self._environment, check=True, stdout=subprocess.DEVNULL
-        )
+        with subprocess.Popen(
+            command, cwd=self._folder, env=self._environment, stdout=subprocess.PIPE, text=True
+        ) as process:
+            self.evaluations = [time.perf_counter() for line in process.stdout if line.startswith("round ")]
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
         return time.perf_counter() - began
 
     def cold_and_warm(self, case: str) -> tuple[float, float] | None:
@@ -97,14 +100,15 @@ def _images() -> dict:
     return {"x_train": x[:60_000], "y_train": y[:60_000], "x_test": x[60_000:], "y_test": y[60_000:]}
 
 
-def _round_of_mlp(ours: Checkout, cold: float, warm: float) -> None:
-    start_up, theirs = ours.seconds(f"-m jaxrobust {MLP} 1"), None
+def _round_of_mlp(evaluations: list[float], cold: float, warm: float) -> None:
+    """Without start-up, the time is that from the first evaluation's line to the last one's, with all files written."""
+    going, theirs = (evaluations[-1] - evaluations[0]) * len(evaluations) / (len(evaluations) - 1), None
     if peers.installed("torch") and peers.installed("byzfl"):
         shape, rng = (rounds.HONEST + rounds.F, rounds.BATCH), np.random.default_rng(0)
         batches = rng.standard_normal((*shape, 28, 28, 1), np.float32), rng.integers(10, size=shape)
         theirs = rounds._their_round("mlp", False, *batches).seconds
     heading(f"A round of mlp from the command line, over {LONG:,} rounds", "", "ms", "ByzFL ms", "Speed-up")
-    waits = {"Without start-up": warm - start_up, "With start-up, warm": warm, "With start-up, cold": cold}
+    waits = {"Without start-up": going, "With start-up, warm": warm, "With start-up, cold": cold}
     for name, seconds in waits.items():
         beside = [milliseconds(theirs), f"{theirs * LONG / seconds:.1f}x"] if theirs else ["", ""]
         row(name, milliseconds(seconds / LONG), *beside)
@@ -118,9 +122,10 @@ def run(beside: Path | None = None, only=None) -> None:
         theirs = beside and Checkout(beside, Path(folder, "theirs"), images)
         compared = ["Other, cold s", "Other, warm s", "Speed-up, cold", "Speed-up, warm"] if theirs else []
         heading("Commands and Python calls", "Work", "Cold s", "Warm s", *compared)
-        times = {}
+        times, evaluations = {}, {}
         for case in only or CASES:
             times[case] = mine = ours.cold_and_warm(case)
+            evaluations[case] = ours.evaluations
             other = theirs and theirs.cold_and_warm(case)
             cells = [f"{seconds:.1f}" for seconds in (*mine, *(other or ()))]
             cells += (
@@ -130,7 +135,7 @@ def run(beside: Path | None = None, only=None) -> None:
             )
             row(case, *cells)
         if "long run" in times:
-            _round_of_mlp(ours, *times["long run"])
+            _round_of_mlp(evaluations["long run"], *times["long run"])
 
 
 if __name__ == "__main__":

@@ -88,8 +88,8 @@ def make_plan(
             simulation = SimulatedRun(run.config)
             shape = program_shape(simulation.cell)
             if shape not in room and not is_finished(run):
-                fitting = runs_that_fit(simulation.trace(), mesh)
-                room[shape] = width or min(fitting, _default_width())
+                jaxpr, most = simulation.trace(), width or _default_width()
+                room[shape] = most if width or most == 1 else min(most, runs_that_fit(jaxpr, mesh))
                 # The width of any other batch depends on how many runs are still to come.
                 if will_train and room[shape] * mesh.size == 1 and len(room) <= MOST_AHEAD:
                     Programs(simulation, RunBatcher(1, mesh)).prepare()

@@ -116,7 +116,10 @@ def _cpu_options(is_small: bool, alone: bool) -> tuple[tuple[str, Any], ...]:
     """XLA's options, less those that the user's XLA_FLAGS set. Those of a small round halve its compilation."""
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if is_small:
-        options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        options |= {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        options |= {
+            "xla_disable_hlo_passes": "cpu-parallel-task-assigner"
+        }  # Its loops are too short to share out.
         options |= {} if alone else {"xla_cpu_parallel_codegen_split_count": 1}
     if is_small and jax.__version_info__ < (
         0,

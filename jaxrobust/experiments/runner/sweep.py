@@ -137,16 +137,9 @@ class Sweep:
                 self._pretrain(run)
         with progress_bar(rounds) as on_rounds:
             shared = []
-            for group, programs in _ahead(
-                map(_prepared, _groups_left(self.plan, self.unfinished)), MOST_AHEAD
-            ):
-                trainer = BatchTrainer(programs, on_rounds)
-                batches = [batch for batch in group.batches if self._left_of(batch)]
-                for batch, begun in _ahead(
-                    (self._begin(trainer, programs, one) for one in batches), CORES + 1
-                ):
-                    self._train_batch(trainer, batch, on_rounds, begun)
-                    shared += [(trainer, batch)] if self._left_of(batch) else []
+            for trainer, batch, begun in _ahead(self._batches(on_rounds), 3 * CORES):
+                self._train_batch(trainer, batch, on_rounds, begun)
+                shared += [(trainer, batch)] if self._left_of(batch) else []
             for trainer, batch in shared:
                 # No lock is held while waiting, or two sweeps could wait for each other.
                 while left := self._left_of(batch):
@@ -206,15 +199,19 @@ class Sweep:
             self._failures.append((run.label, str(error)))
             self.unfinished.remove(run.id)
 
-    def _begin(
-        self, trainer: BatchTrainer, programs: Programs, batch: Sequence[Run]
-    ) -> tuple[Sequence[Run], list[SimulatedRun]]:
-        """The batch and, if it has been given a head start, its run."""
-        if programs.leaves_cores_spare:
-            with contextlib.suppress(Exception):  # The run meets the same fault when its turn comes.
-                trainer.give_head_start(simulation := SimulatedRun(batch[0].config), self._out)
-                return batch, [simulation]
-        return batch, []
+    def _batches(
+        self, on_rounds: Callable[[int], None]
+    ) -> Iterator[tuple[BatchTrainer, Sequence[Run], list[SimulatedRun]]]:
+        """Each batch that is left, with its trainer and, if it has been given a head start, its run."""
+        for group, programs in _ahead(map(_prepared, _groups_left(self.plan, self.unfinished)), MOST_AHEAD):
+            trainer = BatchTrainer(programs, on_rounds)
+            for batch in filter(self._left_of, group.batches):
+                begun = []
+                if programs.leaves_cores_spare:
+                    with contextlib.suppress(Exception):  # The run meets the same fault when its turn comes.
+                        begun.append(SimulatedRun(batch[0].config))
+                        trainer.give_head_start(begun[0], self._out)
+                yield trainer, batch, begun
 
     def _train_batch(
         self,
