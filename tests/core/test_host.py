@@ -87,7 +87,7 @@ def test_the_mark_of_a_small_program_changes_no_value_and_reaches_no_outer_progr
     x = normal(9, 13)
     assert_array_equal(aggregators.median(x), np.median(x, axis=0))
     assert "callback" not in str(jax.make_jaxpr(lambda: aggregators.median(x))())
-    lowered = jax.jit(lambda x: host.on_calling_thread(-x, x)).lower(x)
+    lowered = host.on_calling_thread(lambda x: -x).lower(x)
     assert "callback" in lowered.as_text()
     assert "custom-call" not in lowered.compile().as_text()
 

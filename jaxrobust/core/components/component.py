@@ -331,21 +331,16 @@ def compiled(function: Callable[..., Any], *, quick: bool = False) -> Callable[.
     def on_any_mesh(stack: PyTree, *args: Any) -> Any:
         return under_auto_axes(function, stack, *args)
 
-    traced = jax.jit(on_any_mesh, keep_unused=True)  # Even an unread stack determines the devices.
-
-    @functools.partial(jax.jit, keep_unused=True)
-    @functools.wraps(function)
-    def eager(stack: PyTree, *args: Any) -> Any:
-        return host.on_calling_thread(traced(stack, *args), (stack, args))
+    cached = jax.jit(on_any_mesh, keep_unused=True)  # Even an unread stack determines the devices.
+    cached_if_small = host.on_calling_thread(cached) if quick else cached
 
     def call(stack: PyTree, *args: Any) -> Any:
-        is_eager = host.is_eager()
-        program = eager if is_eager and quick else traced
+        program, if_small = cached, cached_if_small
         for part in _contents(args):
             if callable(part) and not isinstance(part, Component | str):
                 # A plain callable may read variables that have changed, so a cached program could be stale.
-                program = jax.jit(lambda *inputs: on_any_mesh(*inputs), keep_unused=True)
-        return host.run(program, stack, *args) if is_eager else program(stack, *args)
+                program = if_small = jax.jit(lambda *inputs: on_any_mesh(*inputs), keep_unused=True)
+        return host.run(program, if_small, stack, *args) if host.is_eager() else program(stack, *args)
 
     return call
 

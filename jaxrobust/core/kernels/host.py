@@ -5,6 +5,7 @@ page faults take longer than most rules. So large arrays are copied here, into a
 """
 
 import collections
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,17 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import get_opaque_trace_state, take_current_trace
 
 _ALIGNMENT = 64
 _LARGE_BYTES = 2**19  # The allocator serves smaller arrays from memory that it already has.
 _MOST_SPARE_BYTES = 2**28
-_FEW_VALUES = 2**18  # A rule takes about as long on these as waking a thread and waiting for it does.
+_FEW_VALUES = 2**17  # A rule takes about as long on these as waking a thread and waiting for it does.
 
 # A call may need one block while XLA still holds that of the previous call. A deque needs no lock.
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=2)
 
-with jax.ensure_compile_time_eval():
+with take_current_trace():  # The import itself may be under a transform.
     _EAGER = get_opaque_trace_state()
 
 
@@ -79,14 +80,18 @@ def aligned(leaves: Sequence[Any]) -> list[Any]:
     return result
 
 
-def run(program: Callable[..., Any], *args: Any) -> Any:
+def run(program: Callable[..., Any], if_small: Callable[..., Any], *args: Any) -> Any:
     """Calls a jitted program. It waits if an argument is NumPy's, which the caller may overwrite straight away."""
     leaves, treedef = jax.tree.flatten(args)
-    arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
-    if any(map(is_large, arrays)):
-        args = jax.tree.unflatten(treedef, aligned(leaves))
-    result = program(*args)
-    return jax.block_until_ready(result) if arrays else result
+    values, is_shared = 0, False
+    for leaf in leaves:
+        values += getattr(leaf, "size", 1)
+        is_shared = is_shared or isinstance(leaf, np.ndarray)
+    if values <= _FEW_VALUES:
+        result = if_small(*args)
+    else:
+        result = program(*(jax.tree.unflatten(treedef, aligned(leaves)) if is_shared else args))
+    return jax.block_until_ready(result) if is_shared else result
 
 
 def stacked(rows: Sequence[Any]) -> Any:
@@ -115,17 +120,23 @@ def _caches_quick_compilations() -> bool:
     return bool(config.jax_compilation_cache_dir) and config.jax_persistent_cache_min_compile_time_secs < 1
 
 
-def on_calling_thread(result: Any, inputs: Any) -> Any:
-    """Marks the result of a small program, so that the caller's thread runs it and no other has to wake up.
+def on_calling_thread(function: Callable[..., Any]) -> Any:
+    """Jits a function for eager calls on small arrays, so that a CPU runs it without waking another thread.
 
-    JAX does so for a program that has a callback. This one's value is never selected, so XLA removes the call. The
-    persistent cache refuses such a program, so there is no mark if the user has asked it to keep small ones.
+    JAX runs a program on the caller's thread if it has a callback. This one's value is never selected, so XLA removes
+    the call. The persistent cache refuses such a program, so there is none if the user wants small ones cached.
     """
-    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(inputs)]
-    meshes = [jax.sharding.get_abstract_mesh(), *(one.sharding.mesh for one in types)]
-    on_one_cpu = jax.default_backend() == "cpu" and all(mesh.empty for mesh in meshes)
-    if not on_one_cpu or sum(one.size for one in types) > _FEW_VALUES or _caches_quick_compilations():
-        return result
-    (first, *others), treedef = jax.tree.flatten(result)
-    unused = jax.pure_callback(lambda: np.zeros((), first.dtype), jax.ShapeDtypeStruct((), first.dtype))
-    return jax.tree.unflatten(treedef, [jnp.where(True, first, unused), *others])
+
+    @functools.wraps(function)
+    def marked(*args: Any) -> Any:
+        result = function(*args)
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args)]
+        on_one_device = all(mesh.empty for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+        if jax.default_backend() != "cpu" or not on_one_device or _caches_quick_compilations():
+            return result
+        (first, *others), treedef = jax.tree.flatten(result)
+        unused = jax.pure_callback(lambda: np.zeros((), first.dtype), jax.ShapeDtypeStruct((), first.dtype))
+        return jax.tree.unflatten(treedef, [jnp.where(True, first, unused), *others])
+
+    undivided_loops = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(marked, keep_unused=True, compiler_options=undivided_loops)
