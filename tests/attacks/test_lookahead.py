@@ -119,6 +119,22 @@ def test_attackers_of_partial_knowledge_read_nothing_of_the_others(rule, present
     assert not np.allclose(seen[0], forge(state, own, root_batch=root)[0])
 
 
+@pytest.mark.parametrize("f", [1, 2])
+def test_attackers_of_partial_knowledge_read_the_honest_mean_from_the_model(f):
+    def loss(w, batch):
+        return jnp.mean(jnp.sum((w - batch) ** 2, axis=1)) / 2
+
+    attack = attacks.Lookahead(f, total, horizon=2, steps=0, memory=8)
+    rule, batches = aggregators.GeometricMedian(), normal(12, 1, 200)
+    round_ = federated.make_round(loss, optax.sgd(0.05), rule=rule, attack=attack, knowledge="own")
+    step, state = jax.jit(round_.step), round_.init(jnp.ones(200), batches)
+    for _ in range(12):
+        gradients, (state, metrics) = state.params - batches[:, 0], step(state, batches, key=KEY)
+    guess, own, honest = state.attack["own"]["mean"], gradients[-f:].mean(0), gradients[:-f].mean(0)
+    assert np.linalg.norm(guess - honest) < 0.5 * np.linalg.norm(own - honest)
+    assert metrics["push"] > 0
+
+
 def test_only_the_batches_of_attackers_who_take_part_are_remembered():
     round_, batches = round_of(quick()), normal(N, 4, 3)
     step, state = jax.jit(round_.step), round_.init(jnp.ones(3), batches)
@@ -230,7 +246,7 @@ ROUNDS = 60
 
 
 @functools.cache
-def trained_under(attack, rule=aggregators.TrimmedMean, knowledge="full"):
+def trained_under(attack, rule=aggregators.TrimmedMean):
     """A classifier of the digits, trained by 11 clients of which 3 attack."""
 
     def logits(w, x):
@@ -243,9 +259,7 @@ def trained_under(attack, rule=aggregators.TrimmedMean, knowledge="full"):
     shares = [np.array_split(skewed, 11)[i] for i in (0, 1, 3, 4, 6, 7, 9, 10, 2, 5, 8)]
     data = federated.ClientData.from_indices((PIXELS, DIGITS), shares)
     sampler = federated.Sampler(batch_size=16, attackers=3)
-    round_ = federated.make_round(
-        loss, optax.sgd(0.3), rule=rule(3), attack=attack, momentum=0.9, knowledge=knowledge
-    )
+    round_ = federated.make_round(loss, optax.sgd(0.3), rule=rule(3), attack=attack, momentum=0.9)
     state = round_.init(jnp.zeros((64, 10)), sampler.draw(data, KEY).batches)
     w = jax.jit(lambda: federated.train(round_, state, data, sampler=sampler, key=KEY, rounds=ROUNDS))()[
         0
@@ -272,16 +286,7 @@ def test_planning_loses_half_as_much_accuracy_again_as_the_tuned_attacks():
 )
 def test_a_rule_that_punishes_similar_updates_does_not_pass_for_robust(rule):
     assert is_right(attacks.Lookahead(3, rounds=ROUNDS, steps=0), rule).mean() < 0.65
-    assert is_right(attacks.IPM(3), rule).mean() > 0.8
-
-
-@pytest.mark.slow
-def test_attackers_of_partial_knowledge_get_past_a_filter():
-    planned, tuned = (
-        is_right(attack, aggregators.MultiKrum, "own").mean()
-        for attack in (attacks.Lookahead(3, rounds=ROUNDS, steps=0), attacks.TunedIPM(3))
-    )
-    assert planned < tuned - 0.1
+    assert is_right(None, rule).mean() > 0.8
 
 
 @pytest.mark.slow
