@@ -57,8 +57,11 @@ class Programs:
         is_on_cpu = jax.default_backend() == "cpu"
         self._is_small = is_on_cpu and _is_small(*shape)
         options = _cpu_options(self._is_small, alone) if is_on_cpu else ()
-        self.first_model = _kept(batcher, program.first_model, options, run.network)
-        self.draw_block = _kept(batcher, draw_block, options, program_shape(run.cell.lottery))
+        quick = (
+            _cpu_options(True, alone) if is_on_cpu else ()
+        )  # These two are a small part of any run's work.
+        self.first_model = _kept(batcher, program.first_model, quick, run.network)
+        self.draw_block = _kept(batcher, draw_block, quick, program_shape(run.cell.lottery))
         self.start, self.advance, self.models = (
             _kept(batcher, function, options, shape)
             for function in (program.start_from, program.advance, program.models)
@@ -116,7 +119,7 @@ def _cpu_options(is_small: bool, alone: bool) -> tuple[tuple[str, Any], ...]:
     """XLA's options, less those that the user's XLA_FLAGS set. Those of a small round halve its compilation."""
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if is_small:
-        options |= {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+        options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
         options |= {
             "xla_disable_hlo_passes": "cpu-parallel-task-assigner"
         }  # Its loops are too short to share out.
