@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +13,9 @@ import optax
 from jax import Array, lax
 
 from jaxrobust.core import kernels
-from jaxrobust.core.components.adapters import Adapter
-from jaxrobust.core.components.component import parameters, parts
+from jaxrobust.core.components.adapters import Adapter, as_component, is_built_in
+from jaxrobust.core.components.component import Component, parameters, parts
+from jaxrobust.core.components.keywords import check_key
 from jaxrobust.engine import PyTree, check_choice, check_count, check_real
 
 Values = dict[str, Any]
@@ -63,8 +65,20 @@ def _dotted(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
+def _components(rule: PyTree) -> list[Component]:
+    """Those in the rule, and those that any of the library's functions in it would build."""
+
+    def adapted(part: Any) -> Any:
+        return Adapter(part) if callable(part) and not isinstance(part, Adapter) else part
+
+    return list(map(as_component, parts(jax.tree.map(adapted, rule, is_leaf=_is_function))))
+
+
 def _starting_values(rule: PyTree, fixed: Collection[str]) -> Values:
     reals: Values = {}
+    # A default of zero switches a feature off, such as the noise of ClippedMean.
+    fields = (one for part in _components(rule) if is_built_in(part) for one in dataclasses.fields(part))
+    switches = {field.name for field in fields if field.default == 0}
 
     def note(name: str, value: Any) -> Any:
         is_number = isinstance(value, float | np.floating | np.ndarray | Array)
@@ -73,7 +87,7 @@ def _starting_values(rule: PyTree, fixed: Collection[str]) -> Values:
         return value
 
     _mapped(note, rule)
-    free = dict(reals)
+    free = {name: one for name, one in reals.items() if name.split(".")[-1] not in switches or np.any(one)}
     for wanted in [fixed] if isinstance(fixed, str) else fixed:
         if not (named := [name for name in reals if f".{wanted}." in f".{name}."]):
             raise ValueError(f"fixed names {wanted!r}, but the rule's real values are {list(reals)}")
@@ -121,8 +135,8 @@ class _Space:
 
     def _is_valid(self, moves: Values) -> bool:
         try:
-            for part in parts(self.rule_with(self.values_at(moves))):
-                (getattr(part, "component", None) or part).check()
+            for part in _components(self.rule_with(self.values_at(moves))):
+                part.check()
         except ValueError:
             return False
         return True
@@ -197,7 +211,8 @@ def fit_rule(
 
     The values are the rule's floats and float arrays, and the keywords of that kind in any plain function. A number
     moves by factors, so it keeps its sign unless it starts at zero. No value leaves the range that a component's
-    `check` allows.
+    `check` allows. A keyword whose value is an int stays as it is, so write `1.0` for 1. So does an option of a
+    built-in stage that is off at its default of zero, such as `noise_std`.
 
     Args:
         rule: A component, a chain or a plain function. It may also be a dict that holds one beside other values
@@ -245,6 +260,11 @@ def fit_rule(
         raise ValueError(f"the smoothed gradient compares pairs of runs, so make runs={runs} even")
     if not isinstance(attacks, list | tuple) or not attacks:
         raise TypeError(f"attacks must be a list such as [None, Lookahead(f=3)], got {attacks!r}")
+    if not isinstance(args, list | tuple):
+        raise TypeError(
+            f"args must be a list with an entry for each further argument, got a {type(args).__name__}"
+        )
+    check_key("fit_rule", key)
     space = _Space(rule, fixed)
     width = width or (1 if kernels.default_form() == "cpu" else runs)
 
@@ -282,4 +302,10 @@ def fit_rule(
         moves = space.moved(moves, change)
         history.append(losses.mean(axis=0))
     values = space.values_at(moves)
+    if not any(map(np.any, moves.values())):
+        warnings.warn(
+            f"the fit changed nothing, as the loss has no slope in {', '.join(values)}; start where these have an "
+            "effect, let final_loss use the rule that it is given, and write any other value to fit as a float",
+            stacklevel=2,
+        )
     return Fit(space.rule_with(values), values, np.stack(history))

@@ -73,6 +73,33 @@ def test_no_run_and_no_result_leaves_a_range(gradient, start):
     assert 0.97 < fit.rule.beta < 1 and np.isfinite(fit.losses).all()
 
 
+def test_one_of_the_library_s_functions_stays_in_its_range_too():
+    start = functools.partial(aggregators.discounted_median, discount=3.0)
+    fit = jr.fit_rule(start, lambda rule, *_: -rule.keywords["discount"], attacks=[None], key=KEY, steps=10)
+    assert 3.5 < fit.values["discount"] <= 4
+
+
+@pytest.mark.parametrize(
+    "clipped", [aggregators.ClippedMean, functools.partial(functools.partial, aggregators.clipped_mean)]
+)
+def test_noise_that_is_off_stays_off(clipped):
+    fit = jr.fit_rule(clipped(radius=0.2), distance_from_target, attacks=[0.5], key=KEY, spread=0.05)
+    assert fit.values == {"radius": pytest.approx(0.5 * np.sqrt(2), rel=0.03)}
+
+
+@BOTH
+def test_a_fit_that_finds_no_slope_says_so(gradient):
+    with pytest.warns(UserWarning, match="no slope in radius"):
+        jr.fit_rule(
+            aggregators.ClippedMean(1e6),
+            distance_from_target,
+            attacks=[0],
+            key=KEY,
+            steps=2,
+            gradient=gradient,
+        )
+
+
 def test_it_reaches_into_chains_and_dicts_and_leaves_fixed_values():
     def loss(both, attack, key):
         return jnp.sum((both["rule"](ROWS) - 3) ** 2) + (both["lr"] - 0.2) ** 2
@@ -125,6 +152,8 @@ def test_a_fitted_radius_is_as_good_as_a_grid_s_best_against_an_attack_that_is_a
     [
         ({"rule": aggregators.Median()}, "no real value to fit"),
         ({"fixed": ["scal"]}, r"real values are \['scale'\]"),
+        ({"args": ROWS}, "args must be a list"),
+        ({"key": 0}, "one random key"),
         ({"runs": 3}, "make runs=3 even"),
         ({"attacks": attacks.IPM(f=1)}, "must be a list"),
         ({"final_loss": lambda rule, attack, key: rule(ROWS)}, "one scalar"),
