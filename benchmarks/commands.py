@@ -84,9 +84,8 @@ class Checkout:
 
     def cold_and_warm(self, case: str) -> tuple[float, float] | None:
         """None if the checkout lacks the Python API."""
-        if (
-            case.startswith("python")
-            and not Path(self._environment["PYTHONPATH"], "jaxrobust/experiments/api.py").exists()
+        if case.startswith("python") and not any(
+            Path(self._environment["PYTHONPATH"]).glob("jaxrobust/experiments/api*")
         ):
             return None
         if case == "report":

@@ -91,7 +91,7 @@ def _run(
 ) -> None:
     """Train one experiment, or resume it."""
     start_jax(distributed, coordinator, processes, process_id)
-    from jaxrobust.experiments.api import default_folder, read_settings
+    from jaxrobust.experiments.api.calls import default_folder, read_settings
 
     settings, out = read_settings(config, out, _given(flags))
     if "grid" in settings:
@@ -270,7 +270,7 @@ def _folder(
     config: Path | None, out: Path | None, keys: tuple[str, ...] = ("grid",), default: str | None = None
 ) -> Path | None:
     """The folder that --out names, or else the config, or else the default among the runs."""
-    from jaxrobust.experiments.api import read_settings
+    from jaxrobust.experiments.api.calls import read_settings
     from jaxrobust.experiments.store.storage import RUNS_FOLDER
 
     return (

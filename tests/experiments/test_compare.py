@@ -87,6 +87,34 @@ def test_a_defence_that_lacks_an_attack_has_no_worst_case(tmp_path):
     assert bold == [False, False]
 
 
+def test_results_from_before_a_correction_tell_nothing_apart(tmp_path):
+    scores = {"krum": {"lookahead": around(0.3)}, "median": {"lookahead": around(0.8)}}
+    table, differences, bold = published(tmp_path, scores, of_runs={"versions": {"jaxrobust": "0.2.0"}})
+    assert table["stale"].all() and not any([*bold, *differences["told_apart"]])
+
+
+def test_a_caption_gives_the_attacks_strength_and_how_often_it_strikes(tmp_path):
+    scores = {rule: {"ipm:epsilon=4": around(0.8)} for rule in ("krum", "median")}
+    published(tmp_path, scores, of_runs={"attack_probability": 0.5})
+    text = (tmp_path / "comparison.md").read_text()
+    assert "ipm:epsilon=4" in text and "attack_probability=0.5" in text
+
+
+def test_a_report_leaves_out_earlier_choices_until_they_are_chosen_again(tmp_path):
+    def reported(radius, **other):
+        tune = {"rule.radius": [radius], "lr": [radius / 10]}
+        settings = {"seeds": 1, "out": tmp_path} | SETTING | other
+        experiments.compare(defence="clipped_mean", attacks="none", tune=tune, **settings)
+        return experiments.make_report(tmp_path)
+
+    first, second = reported(1), reported(2)
+    assert len(first) == len(second) == 1
+    assert first["test_accuracy_mean"][0] != second["test_accuracy_mean"][0]
+    pd.testing.assert_frame_equal(reported(1), first)
+    assert len(reported(1, split="sorted")) == 2
+    assert len(experiments.load_sweep(tmp_path).results) == 3
+
+
 def test_no_defence_stops_a_backdoor_by_learning_nothing(tmp_path):
     def runs(accuracy, backdoor):
         return {
@@ -202,12 +230,16 @@ def test_a_broken_rule_stops_no_other_even_in_a_later_batch(monkeypatch):
 def test_in_a_regression_the_lowest_error_wins_and_a_diverged_trial_loses(tmp_path):
     x = np.random.default_rng(0).normal(size=(300, 4))
     np.savez(tmp_path / "line.npz", x_train=x[:200], y_train=x[:200, 0], x_test=x[200:], y_test=x[200:, 0])
+    line = {"seeds": 3, "tuning_seeds": 1, "dataset": tmp_path / "line.npz", "task": "regression"} | SETTING
     table = experiments.compare(
         defence=["mean", "median"],
         attacks=["none", "nan"],
         tune={"lr": [1e-4, 0.2, 1e9]},
-        **{"seeds": 3, "tuning_seeds": 1, "dataset": tmp_path / "line.npz", "task": "regression"} | SETTING,
+        **line,
     )
     assert (table["rule"].tolist(), table["leads"].tolist()) == (["median", "mean"], [True, False])
     assert table["lr"].tolist() == [0.2, 0.2]
     assert table["worst_case"][0] < 0.1 < table["worst_case"][1] == np.inf
+    assert table["diverged"].tolist() == [0, 3]
+    few = experiments.compare(defence="mean", attacks="none", lr=0.1, **line | {"seeds": 2})
+    assert few["low"][0] == 0 < few["worst_case"][0]

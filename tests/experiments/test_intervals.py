@@ -33,6 +33,7 @@ def coverage(intervals, truth):
         (TIED, "correlated", 8),
         (CLEAR, "tail below", 8),
         (TIED, "tail above", 16),
+        (TIED, "tail above", 3),
     ],
 )
 def test_the_interval_covers_the_worst_case_about_95_times_in_100(means, noise, seeds):
@@ -77,6 +78,24 @@ def test_among_many_equal_defences_any_pair_is_rarely_told_apart(means):
     assert np.mean([told_apart(defences).any() for defences in samples]) <= 0.06
 
 
+def test_more_defences_that_plainly_differ_hide_no_difference():
+    noise = np.random.default_rng(6).normal(size=(20, 1, 8))
+    means = np.array([0, -2.5, *range(-20, -200, -10)])
+    assert stats.ttest_rel(*(means[:2, None] + noise[:2, 0])).pvalue > 0.05 / 190
+    assert told_apart(means[:, None, None] + noise)[0, 1:].all()
+
+
+def test_pairs_are_told_apart_as_by_scipys_control_of_false_discoveries():
+    rng = np.random.default_rng(7)
+    half = rng.normal(size=(9, 4))  # Mirrored noise has no skew, so that each test is Student's.
+    scores = np.hstack([half, -half]) + rng.normal(size=(9, 1))
+    first, second = np.triu_indices(9, 1)
+    chances = stats.ttest_rel(scores[first], scores[second], axis=1).pvalue
+    expected = stats.false_discovery_control(chances) < 0.05
+    assert (chances < 0.05 / 36).sum() < expected.sum() < (chances < 0.05).sum()
+    np.testing.assert_array_equal(told_apart(scores[:, None])[first, second], expected)
+
+
 def test_neither_rounding_nor_one_test_example_tells_defences_apart():
     scores = np.random.default_rng(4).uniform(size=(2, 3))
     assert not told_apart([scores, scores, scores * (1 + 1e-6)]).any()
@@ -103,6 +122,10 @@ def test_one_seed_gives_no_interval():
 def test_the_leaders_are_clear_of_all_the_rest(means, count):
     noise = np.array([[1, -1, 1, -1], [1, 1, -1, -1], [1, -1, 1, -1]])
     assert leaders(told_apart([[mean + one / 2] for mean, one in zip(means, noise, strict=True)])) == count
+
+
+def test_no_group_leads_if_one_of_it_is_worse_than_another():
+    assert leaders(np.array([[0, 0, 1, 1], [0, 0, 0, 1], [1, 0, 0, 1], [1, 1, 1, 0]], bool)) == 0
 
 
 def test_merit_follows_the_worst_score_and_then_the_next():

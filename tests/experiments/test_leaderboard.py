@@ -97,6 +97,12 @@ def test_each_rule_tunes_what_the_user_has_not_set():
     }
 
 
+def test_a_presets_rule_goes_by_its_name_in_the_table_and_a_typed_radius_is_kept():
+    found = tuned(rules=["centered_clipping", "clipped_mean:radius=0.5"], only=True)
+    assert ["rule.radius" in keys for keys in found.values()] == [True, False]
+    assert list(found) == ["centered_clipping", "clipped_mean:radius=0.5"]
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_rules_trials_share_one_program(preset):
     offline = {"dataset": "digits", "model": "logistic"}

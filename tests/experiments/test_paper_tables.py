@@ -256,7 +256,7 @@ def test_the_leaderboard_compares_only_the_rules_that_have_a_rank(tmp_path):
     text = write_leaderboard(tmp_path)
     assert [row[:2] for row in grid(text)[1:]] == [["1", "Multi-Krum"], ["2", "Ours"], ["-", "Mean"]]
     assert bold(text) == [[2], [], []]
-    assert "these attacks: No attack; ALIE." in caption(text)
+    assert "these attacks: no attack; ALIE." in caption(text)
     assert "\n2,median," in (tmp_path / "leaderboard.csv").read_text()
 
 

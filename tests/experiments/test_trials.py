@@ -1,5 +1,6 @@
 """A comparison's file, the trials that it gives each defence, and the choice among them."""
 
+import itertools
 import math
 import tomllib
 from pathlib import Path
@@ -135,7 +136,14 @@ def test_without_tuning_no_validation_examples_are_needed():
 @pytest.mark.parametrize(("rate", "edges"), [(1, ["lr"]), (2, ["lr"]), (3, []), (14, []), (16, ["lr"])])
 def test_a_choice_in_the_outer_eighth_is_on_the_edge(rate, edges):
     trials = [{"lr": rate, "schedule": name} for rate in range(1, 17) for name in ("constant", "cosine")]
-    assert on_the_edge({"lr": rate, "schedule": "cosine"}, trials) == edges
+    assert on_the_edge([{"lr": rate, "schedule": "cosine"}, *trials]) == edges
+
+
+def test_among_few_trials_a_key_is_on_the_edge_only_if_they_rank_in_its_order():
+    (defence,) = design(tune=RATES | {"weight_decay": {"log": [0.01, 1]}}, trials=4).defences
+    assert on_the_edge(sorted(defence.trials, key=lambda trial: trial["momentum"])) == ["momentum"]
+    rankings = list(itertools.permutations(defence.trials))
+    assert sum("lr" in on_the_edge(ranking) for ranking in rankings) == 2
 
 
 def race(scores, score=None, backdoors=None, required=None):

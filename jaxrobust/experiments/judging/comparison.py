@@ -18,7 +18,7 @@ from jaxrobust.experiments.runner.plan import Plan
 from jaxrobust.experiments.runner.sweep import Sweep, compile_ahead
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.syntax import NONE
-from jaxrobust.experiments.store import storage
+from jaxrobust.experiments.store import storage, superseded
 from jaxrobust.experiments.store.results import StoredRun, read_run
 
 TUNING_FOLDER = "tuning"
@@ -98,9 +98,10 @@ class Comparison:
             undefended = [run or self._refuse_baseline() for run in self._trials(cells, trains=True)]
         if not self._is_whole:
             show(AFTER_THE_SHARDS)
-        if not (self._is_whole and any(any(runs) for one in entrants for runs in one.runs.values())):
+        if not (self._is_whole and any(one.ended for one in entrants)):
             return None
         folder, notes = self._folder, why_not_run(self._refused)
+        on_writer(superseded.record, folder, [(one.tuning.chosen, one.ended) for one in entrants])
         return on_writer(
             lambda: publish(folder, Verdict(design, entrants, undefended, Naming.of(folder), notes))
         )

@@ -11,7 +11,7 @@ from jaxrobust.experiments.console import say, show
 from jaxrobust.experiments.errors import UserError, same_word
 from jaxrobust.experiments.judging.comparison import AFTER_THE_SHARDS, TUNING_FOLDER, why_not_run
 from jaxrobust.experiments.judging.design import Design, read_design
-from jaxrobust.experiments.judging.presets import PRESETS, Preset, around
+from jaxrobust.experiments.judging.presets import PRESETS, around
 from jaxrobust.experiments.judging.publishing import (
     Published,
     publish_verdict,
@@ -61,11 +61,16 @@ def leaderboard_design(
                 "--only --rule ios --rule bridge"
             )
         flags = {"root_size": None} | flags  # A graph has no server to keep examples.
+    # A preset's rule goes by its name in the table, which lacks what is tuned. So a typed radius makes another rule.
+    known = {
+        grid.without_arguments("rule", rule, entry.get("tune", ())): {"rule": rule, **entry}
+        for rule, entry in chosen.rules.items()
+    }
     # The user's rules go first, so that a fault in one shows at once.
-    entrants = own if only and own else [*own, *chosen.rules]
+    entrants = dict.fromkeys(own if only and own else [*own, *known])
     ranges = read_ranges(settings.get("tune", {}))
     table = chosen.settings | {
-        "defence": [_entry(rule, chosen, ranges) for rule in dict.fromkeys(entrants)],
+        "defence": [_with_ranges(known.get(rule, {"rule": rule}), ranges) for rule in entrants],
         "attacks": [NONE, *against] if only and against else [*chosen.attacks, *against],
         **{"tune": chosen.tune | ranges, "trials": chosen.trials, "tuning_seeds": 1, "seeds": chosen.seeds},
     }
@@ -75,11 +80,10 @@ def leaderboard_design(
     return dataclasses.replace(design, defences=defences, keep=chosen.keep if design.backdoors else None)
 
 
-def _entry(rule: Any, preset: Preset, users: Ranges) -> dict[str, Any]:
+def _with_ranges(entry: dict[str, Any], users: Ranges) -> dict[str, Any]:
     """A rule's table. A radius that the rule leaves at its default is tuned around that, and a typed one is kept."""
-    entry = {"rule": rule, **preset.rules.get(rule, {})}
     ranges = entry.get("tune", {})
-    if isinstance(rule, str) and not grid.is_typed(_RADIUS, entry):
+    if isinstance(entry["rule"], str) and not grid.is_typed(_RADIUS, entry):
         radius = grid.parameter_of(_RADIUS, entry)
         if radius and type(radius.default) in (int, float) and 0 < radius.default < math.inf:
             ranges = {_RADIUS: around(radius.default)} | ranges

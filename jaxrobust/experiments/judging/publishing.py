@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxrobust.experiments.console import caution, is_command, show
-from jaxrobust.experiments.judging.ranges import on_the_edge
 from jaxrobust.experiments.judging.verdict import UNKNOWN, Standing, Verdict
 from jaxrobust.experiments.presentation import formats
 from jaxrobust.experiments.presentation.intervals import Interval
@@ -28,7 +27,10 @@ from jaxrobust.experiments.store import storage
 Records = list[dict[str, Any]]
 Published = tuple[Records, dict[str, Records]]  # The ranking, and the details by the stems of their files.
 
-_SETTING = ("dataset", "model", "split", "clients", "byzantine", "rounds", "topology", "privacy")
+_SETTING = (
+    *("dataset", "model", "split", "clients", "byzantine", "rounds", "topology", "privacy"),
+    *("clients_per_round", "attack_rounds", "attack_probability"),
+)
 _VERSION = {"format_version": storage.FORMAT_VERSION}
 
 
@@ -152,13 +154,16 @@ def _is_apart_from_first(verdict: Verdict, line: Standing) -> bool | None:
 
 def _how_it_is_judged(verdict: Verdict) -> list[str]:
     design, test, seeds = verdict.design, verdict.test, len(verdict.design.seeds)
+    naming, knowledge = verdict.layout.naming, verdict.layout.shared.get("knowledge")
     spread = f"the mean ± standard deviation over {seeds} seeds" if seeds > 1 else "from one seed"
-    attacks = joined(verdict.standings[0].cells, "; ")
+    attacks = joined((naming.value("attack", without_definitions(one)) for one in design.attacks), "; ")
     notes = [
         setting_note(verdict.layout),
         f"The scores are taken after the last round, and are {spread}.",
         joined(["The worst case is the worst mean under these attacks: ", attacks, "."]),
     ]
+    if knowledge == "own":
+        notes.append("The attackers see only their own clients' updates.")
     if not verdict.measure.higher_is_better:
         notes.append("Lower is better.")
     if design.keep is not None:
@@ -180,14 +185,16 @@ def _what_is_told_apart(verdict: Verdict) -> list[str]:
     notes: list[str] = ["The intervals are over seeds, for this test set and these settings."]
     if len(verdict.ranked) > 1:
         notes.append(
-            "The last column says whether a rule is told apart from the first, with a 5% chance of any mistake among "
-            "all pairs of rules."
+            "The last column says whether a rule is told apart from the first, by paired tests of all pairs of rules "
+            "at a false discovery rate of 5%."
         )
+        if any(line.is_stale for line in verdict.ranked):
+            notes.append("A stale rule is told apart from no other.")
         names = joined((line.name for line in verdict.leaders), "; ")
         notes.append(
             joined(["Ahead of all the others: ", names, "."])
             if verdict.leaders
-            else "No rule, and no group of rules, is ahead of all the others."
+            else "No rule, and no group of equals, is clear of all the others."
         )
     return notes
 
@@ -196,10 +203,6 @@ def _settings(line: Standing) -> dict[str, Any]:
     """What sets a defence apart from the shared settings."""
     given = line.tuning.defence.own | line.tuning.chosen
     return {key: format_value(tuple(one)) if isinstance(one, list) else one for key, one in given.items()}
-
-
-def _edges(line: Standing) -> list[str]:
-    return on_the_edge(line.tuning.chosen, line.tuning.defence.trials)
 
 
 def _keys(verdict: Verdict) -> list[str]:
@@ -213,7 +216,7 @@ def _choices_table(verdict: Verdict) -> list[Table]:
 
     def entry(line: Standing, key: str) -> Entry:
         text = format_value(settings[key]) if key in (settings := _settings(line)) else ""
-        return Entry(text, remarks=["at the edge"] * (key in _edges(line)))
+        return Entry(text, remarks=["at the edge"] * (key in line.tuning.edges))
 
     lines, seeds = list(filter(_settings, verdict.standings)), len(verdict.design.tuning_seeds)
     rows = with_best_marked([[line.name, *(entry(line, key) for key in keys)] for line in lines])
@@ -223,7 +226,7 @@ def _choices_table(verdict: Verdict) -> list[Table]:
             f"Each rule had up to {trials} trials, of which the best worst case on the validation examples was chosen. "
             f"The trials ran on {f'{seeds} seeds' if seeds > 1 else 'one seed'} that no final run has."
         )
-    if any(map(_edges, lines)):
+    if any(line.tuning.edges for line in lines):
         notes.append(
             advice("A value at the edge of those tried may improve with a wider range or more trials.")
         )
@@ -258,10 +261,11 @@ def standing_records(verdict: Verdict) -> Records:
             "told_apart": bool(_is_apart_from_first(verdict, line)),
             "leads": any(line is one for one in verdict.leaders),
             **{
-                "edge": " ".join(_edges(line)) or None,
+                "edge": " ".join(line.tuning.edges) or None,
                 "remark": line.flaw,
                 "seeds": len(verdict.design.seeds),
             },
+            "diverged": sum(cell.count("diverged") for cell in line.cells.values()),
             **{"stale": line.is_stale, "past_bound": line.worst_cell.is_past_bound, **_VERSION},
         }
 

@@ -146,16 +146,24 @@ def draw_trials(ranges: Ranges, shared: Sequence[str], count: int) -> list[Trial
     return list(trials.values())
 
 
-def on_the_edge(chosen: Trial, trials: Sequence[Trial]) -> list[str]:
-    """The keys whose chosen number is the lowest or highest that was tried, or in the outer eighth. Zero is no edge.
+def on_the_edge(ranking: Sequence[Trial]) -> list[str]:
+    """The keys in which the best trial has the lowest or highest number that was tried, or one in the outer eighth.
 
-    >>> on_the_edge({"lr": 3, "momentum": 0}, [{"lr": 1, "momentum": 0.9}, {"lr": 3, "momentum": 0}])
+    With fewer than two trials for each key, most trials are outermost in some key by chance. A key then counts only
+    if all trials rank in its order. Zero is no edge.
+
+    >>> on_the_edge([{"lr": 3, "momentum": 0}, {"lr": 1, "momentum": 0.9}])
     ['lr']
     """
+    chosen = ranking[0]
+    has_enough_trials = len(ranking) >= 2 * len(chosen)
 
     def is_outer(key: str) -> bool:
-        tried = sorted({trial[key] for trial in trials if type(trial[key]) in (int, float)})
+        values = [trial[key] for trial in ranking if type(trial[key]) in (int, float)]
+        tried = sorted(set(values))
         outer = max(1, len(tried) // 8)
-        return len(tried) > 1 and chosen[key] != 0 and chosen[key] in tried[:outer] + tried[-outer:]
+        if len(tried) < 2 or chosen[key] == 0 or chosen[key] not in tried[:outer] + tried[-outer:]:
+            return False
+        return has_enough_trials or sorted(values) in (values, values[::-1])
 
     return list(filter(is_outer, chosen))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.features.backdoors import VALIDATION_ACCURACY
 from jaxrobust.experiments.judging.design import Defence
-from jaxrobust.experiments.judging.ranges import Trial
+from jaxrobust.experiments.judging.ranges import Trial, on_the_edge
 from jaxrobust.experiments.presentation.intervals import merit
 from jaxrobust.experiments.settings.resolution import backdoor_stage
 from jaxrobust.experiments.store.results import StoredRun
@@ -50,6 +50,11 @@ class Tuning:
     @property
     def chosen(self) -> Trial:
         return self.defence.trials[self.best]
+
+    @property
+    def edges(self) -> list[str]:
+        """The keys in which a value beyond those tried may be better than the chosen one."""
+        return on_the_edge([self.defence.trials[trial] for trial in self._ranking()])
 
     def next_runs(self) -> list[tuple[int, str]]:
         """The trials to run next, each with an attack. There are none once the choice is made."""
@@ -98,9 +103,12 @@ class Tuning:
         complete = (trial for trial in range(len(self.outcomes)) if not self._lacking(trial))
         return max(complete, key=self._merit, default=None)
 
+    def _ranking(self) -> list[int]:
+        return sorted(range(len(self.outcomes)), key=self._merit, reverse=True)
+
     def _contenders(self) -> list[int]:
         """The trials that may still beat the champion, the most promising first."""
-        ranked, champion = sorted(range(len(self.outcomes)), key=self._merit, reverse=True), self._champion()
+        ranked, champion = self._ranking(), self._champion()
         return ranked if champion is None else ranked[: ranked.index(champion)]
 
     def _merit(self, trial: int) -> tuple[Any, ...]:

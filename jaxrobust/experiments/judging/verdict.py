@@ -27,6 +27,10 @@ class Entrant(NamedTuple):
     tuning: Tuning
     runs: Mapping[str, Sequence[StoredRun | None]]
 
+    @property
+    def ended(self) -> list[StoredRun]:
+        return [run for runs in self.runs.values() for run in runs if run]
+
 
 class Standing(NamedTuple):
     """One defence's line.
@@ -70,7 +74,7 @@ class Verdict:
         required: Where the backdoors are judged, the score that a defence must keep.
         standings: A line for each defence.
         ranked: The first of those lines, which have a rank.
-        apart: For each pair of ranked defences, whether they are told apart.
+        apart: For each pair of ranked defences, whether they are told apart. A stale one never is.
     """
 
     def __init__(
@@ -81,7 +85,7 @@ class Verdict:
         naming: Naming,
         notes: Sequence[str],
     ) -> None:
-        final = {run.folder: run for one in entrants for runs in one.runs.values() for run in runs if run}
+        final = {run.folder: run for one in entrants for run in one.ended}
         every = final | {run.folder: run for one in entrants for run in one.tuning.runs}
         self._checked = dict(zip(every, with_staleness(list(every.values())), strict=True))
         self.design, self._score = design, next(iter(final.values())).score
@@ -97,18 +101,22 @@ class Verdict:
         self.standings = self._in_order(lines)
         self.ranked = [line for line in self.standings if line.rank]
         scores = [line.scores for line in self.ranked if line.scores is not None]
-        self.apart = intervals.told_apart(scores, self.measure.higher_is_better, self._step)
+        # A stale run may have met another attack than its rival did, or may be of another rule than today's.
+        is_fresh = np.array([not line.is_stale for line in self.ranked], bool)
+        apart = intervals.told_apart(scores, self.measure.higher_is_better, self._step)
+        self.apart = apart & np.outer(is_fresh, is_fresh)
 
     @property
     def leaders(self) -> list[Standing]:
-        """The fewest of the best defences that are told apart from all the others."""
+        """The best defences, if they are told apart from all the others and not from each other."""
         return self.ranked[: intervals.leaders(self.apart)]
 
     def worst_case(self, line: Standing) -> Interval:
         if line.scores is None:
             return UNKNOWN
         _, *ends = intervals.worst_case(line.scores, self.measure.higher_is_better, self._step)
-        return Interval(self._worst_mean(line), *self._possible(ends, 0))
+        limits = (0, 1) if self.measure.is_percent else (self._score.least, math.inf)
+        return Interval(self._worst_mean(line), *np.clip(ends, *limits).tolist())
 
     def difference(self, line: Standing, other: Standing) -> Interval:
         """One worst case less another, seed by seed."""
@@ -117,10 +125,8 @@ class Verdict:
         estimate, *ends = intervals.difference(
             line.scores, other.scores, self.measure.higher_is_better, self._step
         )
-        return Interval(estimate, *self._possible(ends, -1))
-
-    def _possible(self, ends: Sequence[float], least: float) -> list[float]:
-        return [float(np.clip(end, least, 1)) for end in ends] if self.measure.is_percent else list(ends)
+        most = 1 if self.measure.is_percent else math.inf
+        return Interval(estimate, *np.clip(ends, -most, most).tolist())
 
     def _worst_mean(self, line: Standing) -> float:
         return line.worst_cell.spread(self.measure.column).mean

@@ -18,6 +18,7 @@ ERROR_RATE = 0.05
 
 _INFINITE = 1e100  # Stands for a diverged run's score, so that a test then counts such runs.
 _ROUNDING = 1e-5  # Two ways to compute one score may differ by this share of it.
+_BORROWED_SPREAD = 0.3  # In simulations with three seeds, less covers too rarely and more only widens.
 
 
 class Interval(NamedTuple):
@@ -34,7 +35,12 @@ def worst_case(scores: ArrayLike, higher_is_better: bool = True, step: float = 0
     >>> [round(value, 2) for value in worst_case([[0.9, 0.9, 0.9], [0.5, 0.6, 0.7]])]
     [0.6, 0.35, 0.85]
     """
-    return difference(scores, np.zeros((1, np.shape(scores)[1])), higher_is_better, step)
+    seeds = np.shape(scores)[1]
+    if seeds > 1:
+        # Of several attacks that tie, the one that looks worst has often missed its rare values, and so its spread.
+        tied = _may_be_lowest(_finite(scores) * (1 if higher_is_better else -1), ERROR_RATE, 1 / _INFINITE)
+        step = max(step, 2 * _BORROWED_SPREAD * float(np.median(tied.std(axis=1, ddof=1))))
+    return difference(scores, np.zeros((1, seeds)), higher_is_better, step)
 
 
 def difference(
@@ -58,19 +64,31 @@ def difference(
 
 
 def told_apart(defences: Sequence[ArrayLike], higher_is_better: bool = True, step: float = 0.0) -> np.ndarray:
-    """For each pair of defences, whether their worst cases differ. All pairs share one 5% chance of a false yes."""
+    """For each pair of defences, whether their worst cases differ, by the procedure of Benjamini and Hochberg (1995).
+
+    If all defences are equal, the chance of any yes is 5%. Otherwise at most 5% of the yeses are expected to be false.
+    """
+
+    def differ(i: int, j: int, error_rate: float) -> bool:
+        _, low, high = difference(defences[i], defences[j], higher_is_better, step, error_rate)
+        return low > 0 or high < 0
+
+    # The largest set of pairs that all differ at the share of the error rate that they make up of all pairs.
+    pairs = every_pair = list(itertools.combinations(range(len(defences)), 2))
+    while pairs != (
+        kept := [one for one in pairs if differ(*one, ERROR_RATE * len(pairs) / len(every_pair))]
+    ):
+        pairs = kept
     apart = np.zeros((len(defences),) * 2, bool)
-    pairs = list(itertools.combinations(range(len(defences)), 2))
     for i, j in pairs:
-        _, low, high = difference(defences[i], defences[j], higher_is_better, step, ERROR_RATE / len(pairs))
-        apart[i, j] = apart[j, i] = low > 0 or high < 0
+        apart[i, j] = apart[j, i] = True
     return apart
 
 
-def leaders(apart: np.ndarray, order: Sequence[int] | None = None) -> int:
-    """The fewest of the best defences that are each told apart from all the rest, or 0. `order` has the best first."""
-    apart = apart if order is None else apart[np.ix_(order, order)]
-    return next((count for count in range(1, len(apart)) if apart[:count, count:].all()), 0)
+def leaders(apart: np.ndarray) -> int:
+    """How many of the first defences are told apart from all the rest and not from each other, or 0."""
+    clear = (count for count in range(1, len(apart)) if apart[:count, count:].all())
+    return next((count for count in clear if not apart[:count, :count].any()), 0)
 
 
 def merit(means: Iterable[float], higher_is_better: bool = True) -> list[float]:
@@ -86,10 +104,16 @@ def _least_lead(ours: np.ndarray, theirs: np.ndarray, error_rate: float, least_s
     does, for those rows that may be their lowest. Where several may be, the other end of the interval is too far out
     to miss, so this end gets its half of the error rate too.
     """
-    above_lowest = theirs - theirs[theirs.mean(axis=1).argmin()]
-    rivals = theirs[_lower_bounds(above_lowest[:, None], error_rate / len(theirs), least_std)[:, 0] <= 0]
+    rivals = _may_be_lowest(theirs, error_rate, least_std)
     bounds = _lower_bounds(ours[:, None] - rivals, error_rate / max(2, len(rivals)), least_std)
     return float(bounds.max(axis=1).min())
+
+
+def _may_be_lowest(scores: np.ndarray, error_rate: float, least_std: float) -> np.ndarray:
+    """The rows whose true mean may be the lowest."""
+    above_lowest = scores - scores[scores.mean(axis=1).argmin()]
+    is_rival = _lower_bounds(above_lowest[:, None], error_rate / len(scores), least_std)[:, 0] <= 0
+    return np.asarray(scores[is_rival])
 
 
 def _lower_bounds(samples: np.ndarray, error_rate: float, least_std: float) -> np.ndarray:

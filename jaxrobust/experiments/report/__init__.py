@@ -9,9 +9,7 @@ from rich.console import RenderableType
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.presentation import formats
 from jaxrobust.experiments.presentation.formats import Picture, html_page, latex
-from jaxrobust.experiments.presentation.lines import along
-from jaxrobust.experiments.presentation.naming import Naming
-from jaxrobust.experiments.presentation.panels import Arrangement, arrange
+from jaxrobust.experiments.presentation.panels import Arrangement
 from jaxrobust.experiments.report import contents
 from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.results import read_runs
@@ -29,8 +27,8 @@ def terminal_tables(folder: str | Path, *, x: str | None = None) -> list[Rendera
     Returns:
         The tables, which `rich.print` or a rich console can print.
     """
-    runs = read_runs(folder)
-    tables = contents.main_tables(arrange(runs)) if x is None else contents.line_tables(along(runs, x))
+    layout = contents.layout_of(Path(folder).expanduser(), read_runs(folder), x)
+    tables = contents.main_tables(layout) if x is None else contents.line_tables(layout)
     return [formats.Terminal(table) for table in tables]
 
 
@@ -50,8 +48,11 @@ def write_report(folder: str | Path, out: str | Path | None = None, *, x: str | 
     """
     folder = Path(folder).expanduser()
     out = folder / "report" if out is None else Path(out).expanduser()
-    runs, naming, name = read_runs(folder), Naming.of(folder), folder.resolve().name
-    layout, lined = arrange(runs, naming), None if x is None else along(runs, x, naming)
+    runs, name = read_runs(folder), folder.resolve().name
+    layout, lined = (
+        contents.layout_of(folder, runs),
+        None if x is None else contents.layout_of(folder, runs, x),
+    )
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a folder")
     main, further = list(contents.main_tables(layout)), list(contents.further_tables(layout))

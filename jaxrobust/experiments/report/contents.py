@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from jaxrobust.experiments.features import FEATURES
 from jaxrobust.experiments.presentation import lines, tables, tuning
-from jaxrobust.experiments.presentation.naming import reading_order
+from jaxrobust.experiments.presentation.naming import Naming, advice, reading_order
 from jaxrobust.experiments.presentation.panels import (
     DETECTION,
     HEATMAP_AXES,
@@ -17,10 +18,13 @@ from jaxrobust.experiments.presentation.panels import (
     Settings,
     TableCell,
     across,
+    arrange,
     determines,
 )
 from jaxrobust.experiments.presentation.tables import Section, Table, spread_columns
 from jaxrobust.experiments.settings.cohorts import most_attackers
+from jaxrobust.experiments.store import superseded
+from jaxrobust.experiments.store.results import StoredRun
 from jaxrobust.experiments.store.storage import FORMAT_VERSION
 from jaxrobust.experiments.store.tally import RECALL
 
@@ -86,6 +90,17 @@ class _Clients(Section):
 
 _SECTIONS = (_Scores(), *FEATURES, _Clients())
 CAPTIONS = {stem: caption for section in _SECTIONS for stem, caption in section.captions.items()}
+
+
+def layout_of(folder: Path, runs: Sequence[StoredRun], x: str | None = None) -> Arrangement:
+    """The folder's runs that a report covers, in panels or along the setting `x`."""
+    outdated, naming = superseded.read(folder), Naming.of(folder)
+    covered = [run for run in runs if run.folder.name not in outdated] or runs
+    layout = arrange(covered, naming) if x is None else lines.along(covered, x, naming)
+    if count := len(runs) - len(covered):
+        fact = f"The runs of a comparison's earlier choices, {count} in all, are left out"
+        layout.notes.append(advice(f"{fact}; remove {folder / superseded.FILE} to include them."))
+    return layout
 
 
 def main_tables(layout: Arrangement) -> Iterator[Table]:

@@ -40,6 +40,11 @@ class Score(NamedTuple):
     def worst(self) -> float:
         return -math.inf if self.higher_is_better else math.inf
 
+    @property
+    def least(self) -> float:
+        """The lowest value that it can have, as far as that is known."""
+        return {"accuracy": 0.0, "rmse": 0.0, "perplexity": 1.0}.get(self.name, -math.inf)
+
     def is_better(self, a: float, b: float) -> bool:
         """Whether `a` beats `b`. A NaN is never better, and any number is better than a NaN."""
         return self.rank(a) > self.rank(b)
