@@ -73,11 +73,10 @@ def test_a_round_reads_the_stack_in_whole_passes(name):
 
 
 @pytest.mark.slow
-def test_a_planned_attack_adds_only_the_branches_and_loops_that_skip_its_work():
+def test_a_planned_attack_adds_only_the_loops_that_skip_its_work():
     step, arguments = round_with(attacks.Lookahead(F, rounds=100, steps=0), MIXED, N, D)
     assert faults(jax.jit(step), *arguments, platform="cuda", rows=N - F) == {
-        "a branch around a pass",
-        "a loop that depends on the data",
+        "a loop that depends on the data"
     }
 
 

@@ -144,9 +144,7 @@ _POOLED = 2  # The simulated client stands for many, so its batches are this man
 _SCORED_BATCHES = 8
 _TEMPERATURE = 0.1
 _FIRST_TURN = 0.2  # The ascent starts close to the best updates, so any wider turn would lose.
-_CAUTION = (
-    0.6  # Attackers who see no honest update take those to lie this much closer together than their own.
-)
+_CAUTION = 0.6  # Attackers who see no honest update guess this share of the spread of their own.
 _OWN_SHARE = 0.2  # The weight of their own updates in their guess at the honest mean.
 _GUESS_KEY, _CLIMB_KEY, _PLAN_KEY = 0x91A, 0x91B, 0x91C
 _ENDLESS = 2**30
