@@ -102,7 +102,7 @@ def test_a_caption_gives_the_attacks_strength_and_how_often_it_strikes(tmp_path)
 
 def test_a_report_leaves_out_earlier_choices_until_they_are_chosen_again(tmp_path):
     def reported(radius, **other):
-        tune = {"rule.radius": [radius], "lr": [radius / 10]}
+        tune = {"rule.Radius": [radius], "lr": [radius / 10]}
         settings = {"seeds": 1, "out": tmp_path} | SETTING | other
         experiments.compare(defence="clipped_mean", attacks="none", tune=tune, **settings)
         return experiments.make_report(tmp_path)

@@ -38,6 +38,7 @@ def worst_case(scores: ArrayLike, higher_is_better: bool = True, step: float = 0
     seeds = np.shape(scores)[1]
     if seeds > 1:
         # Of several attacks that tie, the one that looks worst has often missed its rare values, and so its spread.
+        # It borrows some from the others by way of the step, half of which is the least deviation that counts.
         tied = _may_be_lowest(_finite(scores) * (1 if higher_is_better else -1), ERROR_RATE, 1 / _INFINITE)
         step = max(step, 2 * _BORROWED_SPREAD * float(np.median(tied.std(axis=1, ddof=1))))
     return difference(scores, np.zeros((1, seeds)), higher_is_better, step)

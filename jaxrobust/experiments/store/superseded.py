@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrobust.experiments.errors import same_word
 from jaxrobust.experiments.store import storage
 from jaxrobust.experiments.store.results import StoredRun, read_run
 
@@ -46,5 +47,10 @@ def _apart_from(keys: Collection[str], run: StoredRun) -> frozenset[tuple[str, A
     """The run's settings without its attack, its seed and these keys, of which a dotted one is a stage's argument."""
     settings = {name: one for name, one in run.settings.items() if name not in (*keys, "attack", "seed")}
     for setting, *_, argument in (key.split(".") for key in keys if "." in key):
-        settings[setting] = re.sub(rf":{re.escape(argument)}=[^:,)]*", "", str(settings[setting]))
+        settings[setting] = _without(argument, str(settings[setting]))
     return frozenset(settings.items())
+
+
+def _without(argument: str, chain: str) -> str:
+    """This reads only the text, since the code of an earlier run may be gone."""
+    return re.sub(r":(\w+)=[^:,)]*", lambda match: "" if same_word(match[1], argument) else match[0], chain)
