@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxrobust import aggregators
+from jaxrobust import aggregators, experiments
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.judging.design import Defence, read_comparison
 from jaxrobust.experiments.judging.ranges import on_the_edge
@@ -121,7 +121,6 @@ def test_backdoors_alone_are_judged_as_backdoors_and_all_runs_train_alike():
         ({"tune": {"lr": []}}, "no choices"),
         ({"tune": {"momentum": [0.5, 1.5]}}, "less than 1"),
         ({"tune": {"batch_size": {"linear": [1.2, 1.8]}}}, "whole numbers"),
-        ({"tune": RATES, "validation_fraction": 0}, "needs validation examples"),
     ],
 )
 def test_a_slip_is_named_before_anything_is_trained(table, message):
@@ -129,8 +128,11 @@ def test_a_slip_is_named_before_anything_is_trained(table, message):
         design(**table)
 
 
-def test_without_tuning_no_validation_examples_are_needed():
-    assert design(tune=RATES, validation_fraction=0, trials=0).defences[0].trials == [{}]
+def test_only_tuning_needs_validation_examples():
+    table = {"defence": "median", "attacks": "none", "tune": RATES, "validation_fraction": 0, "dry_run": True}
+    with pytest.raises(UserError, match="needs validation examples"):
+        experiments.compare(**table)
+    assert len(experiments.compare(**table, trials=0, seeds=2)) == 2
 
 
 @pytest.mark.parametrize(("rate", "edges"), [(1, ["lr"]), (2, ["lr"]), (3, []), (14, []), (16, ["lr"])])

@@ -9,13 +9,15 @@ from typing import NoReturn
 from jaxrobust.experiments.console import caution, say, show
 from jaxrobust.experiments.errors import SweepFailed, UserError
 from jaxrobust.experiments.hosts import on_writer
-from jaxrobust.experiments.judging.design import Design
+from jaxrobust.experiments.judging.design import Defence, Design
 from jaxrobust.experiments.judging.publishing import Published
 from jaxrobust.experiments.judging.tuning import Tuning
 from jaxrobust.experiments.judging.verdict import Entrant, Verdict
 from jaxrobust.experiments.presentation.naming import Naming
 from jaxrobust.experiments.runner.plan import Plan
 from jaxrobust.experiments.runner.sweep import Sweep, compile_ahead
+from jaxrobust.experiments.settings import files
+from jaxrobust.experiments.settings.config import flag
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.syntax import NONE
 from jaxrobust.experiments.store import storage, superseded
@@ -55,6 +57,7 @@ class Comparison:
         self._refused: list[tuple[str, str]] = []
         self.failures: list[str] = []
         self._sweep([], folder, quiet=True)  # It refuses a folder that is not for a sweep, before any tuning.
+        _require_validation(design.defences)
 
     def planned(self) -> list[Sweep]:
         """The trials that may still be needed, and the final runs of the defences whose choice is made."""
@@ -194,6 +197,15 @@ class Comparison:
         except SweepFailed as failure:
             self.failures.append(str(failure))
         return on_writer(_read, folder, sweep.plan, set())
+
+
+def _require_validation(defences: Sequence[Defence]) -> None:
+    configs = (defence.config(trial) for defence in defences for trial in range(1, len(defence.trials)))
+    if (config := next(filter(None, configs), None)) and not len(files.dataset_of(config).validation.y):
+        raise UserError(
+            f"tuning needs validation examples, and there are none; set {flag('validation_fraction')} "
+            "above 0, or compare without tuning by --trials 0"
+        )
 
 
 def _read(folder: Path, plan: Plan, unfinished: set[str]) -> list[StoredRun | None]:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from jaxrobust.experiments.errors import UserError, same_word
 from jaxrobust.experiments.failures import Impossible
 from jaxrobust.experiments.judging.ranges import Ranges, Trial, draw_trials, fitted, read_ranges, unquoted
-from jaxrobust.experiments.settings import files, grid, objects
-from jaxrobust.experiments.settings.config import RunConfig, flag, make_config
+from jaxrobust.experiments.settings import grid, objects
+from jaxrobust.experiments.settings.config import RunConfig, make_config
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.resolution import backdoor_stage, resolve
 from jaxrobust.experiments.settings.syntax import NONE, without_f
@@ -269,9 +269,5 @@ def _check_trials(defences: Sequence[Defence]) -> None:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"two defences have the name {repeated[0]!r}; change one")
     for defence in defences:
-        configs = [config for trial in range(len(defence.trials)) if (config := defence.config(trial))]
-        if configs[1:] and not len(files.dataset_of(configs[0]).validation.y):
-            raise UserError(
-                f"tuning needs validation examples, and there are none; set {flag('validation_fraction')} "
-                "above 0, or compare without tuning by --trials 0"
-            )
+        for trial in range(len(defence.trials)):
+            defence.config(trial)
