@@ -59,14 +59,16 @@ def test_memory_is_used_again_only_when_its_last_view_is_gone():
 
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("present", [None, np.arange(6) != 1])
-def test_large_arrays_are_clipped_as_jax_arrays_are(present, offset):
+def test_large_arrays_are_clipped_as_under_jit(present, offset):
     values = normal(6, 3, WIDE) * np.arange(1, 7, dtype=np.float32)[:, None, None]
     values[1, 0, 0], values[2, 0, 0] = np.inf, np.nan
     x = placed(values, offset)
     for stage in aggregators.ARC(2), aggregators.Clip(1500.0):
         result = stage(x, present=present)
         assert isinstance(result, jax.Array)
-        assert_allclose(result, stage(jnp.asarray(values), present=present), rtol=1e-6)
+        expected = jax.jit(stage)(values, present=present)
+        assert_allclose(result, expected, rtol=1e-6)
+        assert_allclose(stage(jnp.asarray(values), present=present), expected, rtol=1e-6)
     assert_array_equal(x, values)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrobust.core.components.component import Component, compiled, declared
@@ -179,11 +180,13 @@ def step(
 def once(stage: Stage, updates: PyTree, keywords: dict[str, Any]) -> PyTree:
     """`Stage.__call__`, which likewise accepts lists of layers of one shape."""
     keywords = _checked(stage, updates, keywords)
-    if not host.is_large(updates) or updates.ndim < 2 or not host.is_eager():
+    if not host.is_eager() or not host.is_large(updates) or updates.ndim < 2:
         return _once(updates, stage, keywords)
     (stack,) = host.aligned([updates])
     result, factors = _once_or_factors(stack, stage, keywords)
-    return result if factors is None else host.scaled(stack, factors, in_place=stack is not updates)
+    return (
+        result if factors is None else host.scaled(np.asarray(stack), factors, in_place=stack is not updates)
+    )
 
 
 @functools.partial(compiled, quick=True)

@@ -60,14 +60,20 @@ def empty(*likes: tuple[tuple[int, ...], Any]) -> list[np.ndarray]:
 
 
 def is_large(value: Any) -> bool:
-    """Whether a value is a NumPy array that is worth handling here."""
-    return type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES and jax.default_backend() == "cpu"
+    """Whether a value is an array that is worth handling here: NumPy's, or one of JAX's that nobody has placed."""
+    if not (type(value) is np.ndarray or isinstance(value, jax.Array)) or value.nbytes < _LARGE_BYTES:
+        return False
+    return jax.default_backend() == "cpu" and not getattr(value, "committed", False)
 
 
 def aligned(leaves: Sequence[Any]) -> list[Any]:
     """The leaves, with a copy in place of each large NumPy array that XLA could not read as it is."""
     result = list(leaves)
-    dtypes = {i: jnp.result_type(leaf) for i, leaf in enumerate(leaves) if is_large(leaf)}
+    dtypes = {
+        i: jnp.result_type(leaf)
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, np.ndarray) and is_large(leaf)
+    }
     places = [
         i
         for i, dtype in dtypes.items()
