@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state, take_current_trace
+from jax.extend.core import get_opaque_trace_state
 
 _ALIGNMENT = 64
 _LARGE_BYTES = 2**19  # The allocator serves smaller arrays from memory that it already has.
@@ -24,7 +24,7 @@ _FEW_VALUES = 2**17  # A rule takes about as long on these as waking a thread an
 # A call may need one block while XLA still holds that of the previous call. A deque needs no lock.
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=2)
 
-with take_current_trace():  # The import itself may be under a transform.
+with jax.core.eval_context():  # The import itself may be under a transform.
     _EAGER = get_opaque_trace_state()
 
 
