@@ -45,7 +45,7 @@ def draw_adaptive():
         name = rival.partition(":")[0] + (", opposing" if "oppose" in rival else "")
         lines = {
             "none": ("No attack", "gray"),
-            rival: (f"Best other attack ({name})", "tab:blue"),
+            rival: (f"Rival ({name})", "tab:blue"),
             planned: ("Lookahead", "tab:red"),
         }
         for attack, (label, color) in lines.items():
