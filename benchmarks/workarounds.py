@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jaxrobust as jr
 from benchmarks.timing import compiled, hardware, heading, random_stack, row
 from jaxrobust import aggregators
-from jaxrobust.core.kernels.cpu import geometry, tiling
+from jaxrobust.core.kernels.cpu import geometry, order, tiling
 
 TURNS = 25
 
@@ -22,11 +22,16 @@ _OFF = {
     "Even shares": (tiling, "THREADS", 1),
     "Products in blocks": (geometry, "BLOCKS_LIMIT", 0),
     "Mixing in the loop": (tiling, "WORTH_UNROLLING", math.inf),
+    "Weights in one loop": (order, "ONE_LOOP_FROM", math.inf),
 }
 
 
 def _tree(sizes):
     return tuple(random_stack(25, size, seed) for seed, size in enumerate(sizes))
+
+
+def _weights(rule, stack):
+    return rule.step(stack, rule.init(stack))[2]["weights"]
 
 
 def _cases():
@@ -46,6 +51,9 @@ def _cases():
         yield "Products in blocks", f"multi_krum, n={n}", multi_krum, random_stack(n, 200_000)
     mixed = jr.chain(aggregators.NNM(5), aggregators.TrimmedMean(5))
     yield "Mixing in the loop", "nnm,trimmed_mean, n=25", mixed, random_stack(25, 400_000)
+    for n, rule in (13, mixed), (25, aggregators.Median()):
+        weights = functools.partial(_weights, rule)
+        yield "Weights in one loop", f"{rule.name}, n={n}", weights, random_stack(n, 200_000)
 
 
 def _seconds(call):

@@ -101,6 +101,32 @@ def test_rows_that_are_scaled_or_mixed_inside_the_network(monkeypatch, mixes):
     assert_allclose(rule(x[present]), expected, atol=1e-5)
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    ("scales", "present"),
+    [(None, None), (None, np.arange(9) != 4), (np.diag(np.resize([1, 0.5, 2], 9)), None)],
+    ids=["as stored", "masked", "mixed"],
+)
+def test_weights_of_a_wide_stack_with_ties_and_hostile_values(scales, present):
+    few = np.round(2 * normal(9, 41))
+    few[:2, :12] = np.resize([np.nan, np.inf, -np.inf, 1e38, -0.0], (2, 12))
+    copies = 1423  # The width has no divisor that suits the loop, so some columns are left over.
+    assert few.size * copies >= order.ONE_LOOP_FROM
+    counted, valid = np.arange(41) % 5 > 0, np.arange(9) > 1
+    mixing = None if scales is None else np.float32(scales + np.roll(scales, 3, axis=1))
+
+    @jax.jit
+    def weights(x, counted):
+        rows = engine.Rows.of(x, present)
+        rows = rows if mixing is None else rows.mixed(mixing, valid, void=np.arange(9) == 7)
+        return engine.rank_mean(rows, 2, rows.count - 2, counted=counted).weights
+
+    read = few.copy() if mixing is None else mixing @ np.where(valid[:, None], few, 0)
+    read[[4] * (present is not None) + [7] * (mixing is not None)] = np.nan
+    expected = shares(read, 2, 7 if present is None else 6) @ counted / 41
+    assert_allclose(weights(np.tile(few, copies), np.float32(np.tile(counted, copies))), expected, atol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize(("n", "before"), [(NETWORK_LIMIT, aggregators.Clip(1.0)), (30, aggregators.NNM(5))])

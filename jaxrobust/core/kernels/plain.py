@@ -271,11 +271,14 @@ def count_equal(tile: Array, values: Array) -> Array:
     return add_up((row == values).astype(jnp.int32) for row in split_rows(tile))
 
 
-def part_inside(before: Array, equal: Array, start: Rank, stop: Rank) -> Array:
-    """The fraction of `equal` tied values that lies in the window, given that `before` values rank below them."""
+def count_inside(before: Array, equal: Array, start: Rank, stop: Rank) -> Array:
+    """How many of `equal` tied values lie in the window, given that `before` values rank below them."""
     start, stop = jnp.asarray(start, before.dtype), jnp.asarray(stop, before.dtype)
-    inside = jnp.minimum(before + equal, stop) - jnp.maximum(before, start)
-    return jnp.maximum(inside, 0) / jnp.maximum(equal, 1)
+    return jnp.maximum(jnp.minimum(before + equal, stop) - jnp.maximum(before, start), 0)
+
+
+def part_inside(before: Array, equal: Array, start: Rank, stop: Rank) -> Array:
+    return count_inside(before, equal, start, stop) / jnp.maximum(equal, 1)
 
 
 def inside_window(values: Array, edges: Sequence[Array], parts: Sequence[Array]) -> Array:

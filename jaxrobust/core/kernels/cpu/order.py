@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrobust.core.kernels import plain
-from jaxrobust.core.kernels.cpu.sums import sum_terms
+from jaxrobust.core.kernels.cpu.sums import sum_row_terms, sum_terms
 from jaxrobust.core.kernels.cpu.tiling import (
     cached_tiles,
     fused_tiles,
     map_columns,
     map_rows,
+    mixes_in_a_sum,
     stored,
     sum_tiles,
 )
@@ -105,6 +106,9 @@ WORTH_A_NETWORK = 2**21  # which pays only on a stack with this many values.
 # From jax 0.12, XLA cuts a larger network into hundreds of loops, which take minutes to compile.
 _LARGE_NETWORK_LIMIT = 128 if jax.__version_info__ < (0, 11) else NETWORK_LIMIT
 _MOST_OPERATIONS = 3900  # XLA does not vectorise a loop of 4,000 operations.
+
+ONE_LOOP_FROM = 2**19  # On fewer values, the rows' weights are as fast in several loops.
+_MOST_IN_ONE_LOOP = 32
 
 _MOST_FUSED_SCORES = 2**10
 _SORT_LIMIT = 2**12  # Up to this length, sorting one vector is faster than bisection.
@@ -232,7 +236,27 @@ def window_shares(tile: Array, start: Rank, stop: Rank) -> Array:
     return _inside_window(tile, *_edges_and_parts(tile, start, stop)) / jnp.asarray(stop - start, tile.dtype)
 
 
+def _rows_inside_window(start: Rank, stop: Rank, rows: list[Array], counted: Array) -> list[Array]:
+    """`_inside_window` for a list of rows. Each row has its own division, since XLA would store a shared one."""
+    ascending, rows = _sorted(rows), list(map(nan_as_inf, rows))
+    edges = [lax.select_n(rank, *ascending) for rank in plain.edge_ranks(start, stop)]
+    below, tied = (
+        [add_up(compare(row, edge).astype(row.dtype) for row in rows) for edge in edges]
+        for compare in (lax.lt, lax.eq)
+    )
+    inside = [plain.count_inside(*counts, start, stop) for counts in zip(below, tied, strict=True)]
+    return [
+        counted
+        * plain.inside_window(row, edges, inside)
+        / jnp.maximum(plain.inside_window(row, edges, tied), 1)
+        for row in rows
+    ]
+
+
 def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Array:
+    size = jnp.asarray(stop - start, shard.dtype)
+    if shard.n <= _MOST_IN_ONE_LOOP and shard.n * shard.width >= ONE_LOOP_FROM and mixes_in_a_sum(shard):
+        return sum_row_terms(functools.partial(_rows_inside_window, start, stop), shard, counted) / size
     by_network = _suits_a_network(shard, _window(start, stop))
 
     def term(tile: Array, counted: Array, *edges_and_parts: Array) -> Array:
@@ -243,7 +267,7 @@ def window_weights(shard: Shard, counted: Array, start: Rank, stop: Rank) -> Arr
 
     copies = shard.mixing is not None or shard.width > fused_tiles(shard).most  # The networks store a tile.
     tiles = fused_tiles(shard, copies) if by_network else cached_tiles(shard)
-    return sum_tiles(of_tile, shard, [counted], tiles) / jnp.asarray(stop - start, shard.dtype)
+    return sum_tiles(of_tile, shard, [counted], tiles) / size
 
 
 def nearest_shares(tile: Array, centre: Array, count: Rank) -> Array:

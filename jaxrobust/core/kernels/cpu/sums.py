@@ -5,14 +5,15 @@ whatever computes its terms fuses into its loop.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust.core.kernels.cpu.tiling import fused_tiles, sum_tiles
+from jaxrobust.core.kernels.cpu.tiling import fused_tiles, mixed_rows, stored, sum_tiles
 from jaxrobust.core.kernels.shard import Formula, Shard
+from jaxrobust.core.numerics import add_up
 
 _STRETCH = 2**13  # The most terms in one running sum, which keeps its rounding error small.
 
@@ -37,6 +38,13 @@ def fused_sums(terms: Sequence[Array], axes: Sequence[int]) -> Sequence[Array]:
     return sums
 
 
+def _stretches(width: int) -> tuple[int, int]:
+    """A number of equal stretches, and the columns that they cover. Any others need a loop of their own."""
+    least = -(-width // _STRETCH)
+    count = min(range(least, 4 * least), key=lambda count: width % count)
+    return count, width - width % count
+
+
 def sum_terms(term: Formula, tile: Array, *vectors: Array) -> Array:
     """The sum of an elementwise term along each row of a tile."""
     n, width = tile.shape
@@ -46,10 +54,7 @@ def sum_terms(term: Formula, tile: Array, *vectors: Array) -> Array:
 
     if width <= _STRETCH:
         return fused_sums([terms(slice(None))], (1,))[0]
-    least = -(-width // _STRETCH)
-    # Columns that are left over need a loop of their own.
-    count = min(range(least, 4 * least), key=lambda count: width % count)
-    covered = width - width % count
+    count, covered = _stretches(width)
     (stretches,) = fused_sums([terms(slice(covered)).reshape(n, count, -1)], (2,))
     total = jnp.sum(stretches, axis=1, dtype=stretches.dtype)
     return total + fused_sums([terms(slice(covered, None))], (1,))[0] if covered < width else total
@@ -57,3 +62,28 @@ def sum_terms(term: Formula, tile: Array, *vectors: Array) -> Array:
 
 def row_sums(term: Formula, shard: Shard, *vectors: Array) -> Array:
     return sum_tiles(functools.partial(sum_terms, term), shard, vectors, fused_tiles(shard))
+
+
+def sum_row_terms(terms: Callable[..., list[Array]], shard: Shard, *vectors: Array) -> Array:
+    """Like `row_sums` for `terms(rows, *vectors)`, which has a term for each row and may compare it with the others.
+
+    It is one loop, which also mixes the rows.
+    """
+
+    def in_one_loop(count: int, columns: slice, tile: Array, *parts: Array) -> Array:
+        def stretched(row: Array) -> Array:
+            return row[:, columns].reshape(1, count, -1)
+
+        rows = mixed_rows(shard.mixing, [stretched(tile[j : j + 1]) for j in range(len(tile))])
+        sums = fused_sums(terms(rows, *(stretched(part[None]) for part in parts)), (2,))
+        return jnp.sum(lax.concatenate(sums, 0), axis=1)
+
+    def of_tile(tile: Array, *parts: Array) -> Array:
+        count, covered = _stretches(tile.shape[1])
+        pieces = [(count, slice(covered))] + [(1, slice(covered, None))] * (covered < tile.shape[1])
+        # If padding or a concatenation were fused into this loop, XLA's older code generator would never finish.
+        return add_up(stored(functools.partial(in_one_loop, *piece), tile, *parts) for piece in pieces)
+
+    unmixed = shard._replace(mixing=None)
+    copies = shard.width > fused_tiles(unmixed).most or any(b.dtype != shard.dtype for b in shard.blocks)
+    return sum_tiles(of_tile, unmixed, vectors, fused_tiles(unmixed, copies))

@@ -291,6 +291,12 @@ def _fuses(shard: Shard) -> bool:
     return shard.mixing is None or max(shard.mixing.matrix.shape) <= _FUSION_LIMIT
 
 
+def mixes_in_a_sum(shard: Shard) -> bool:
+    """Whether XLA fuses `mixed_rows` into a sum along the rows."""
+    mixing = shard.mixing
+    return mixing is None or mixing.matrix.ndim == 1 or (mixing.is_product and _fuses(shard))
+
+
 def map_columns(
     formula: Formula, shard: Shard, *vectors: Array, elementwise: bool = False, evenly: bool = False
 ) -> Array:
@@ -300,14 +306,20 @@ def map_columns(
     )
 
 
-def _mixed_rows(weights: Array, usable: Array, is_product: bool, tile: Array) -> list[Array]:
-    """Each mixed row as a `(1, width)` expression of its own, so that XLA fuses any number of them into one loop."""
+def mixed_rows(mixing: Mixing | None, rows: list[Array]) -> list[Array]:
+    """Each mixed row as an expression of its own, so that XLA fuses any number of them into one loop.
+
+    The rows have at least two axes, of which the first has length 1.
+    """
+    if (mixing := _nan_as_weights(mixing)) is None:
+        return rows
+    weights, usable = mixing.matrix.reshape(len(mixing.matrix), -1), mixing.usable[None]
 
     def entry(matrix: Array, i: int, j: int) -> Array:
-        return lax.broadcast_in_dim(lax.slice(matrix, (i, j), (i + 1, j + 1)), (1, tile.shape[1]), (0, 1))
+        return lax.broadcast_in_dim(lax.slice(matrix, (i, j), (i + 1, j + 1)), rows[0].shape, (0, 1))
 
-    rows = [jnp.where(entry(usable, 0, j), tile[j : j + 1], 0) for j in range(len(tile))]
-    if not is_product:
+    rows = [jnp.where(entry(usable, 0, j), row, 0) for j, row in enumerate(rows)]
+    if not mixing.is_product:
         return [lax.mul(entry(weights, i, 0), row) for i, row in enumerate(rows)]
     return [
         functools.reduce(lax.add, (lax.mul(entry(weights, i, j), row) for j, row in enumerate(rows)))
@@ -321,17 +333,16 @@ def map_rows(formula: Callable[[list[Array]], Array], shard: Shard) -> Array:
     def of_tiles(shard: Shard) -> Array:
         return map_columns(lambda tile: formula(split_rows(tile)), shard, elementwise=True, evenly=True)
 
-    mixing = _nan_as_weights(shard.mixing)
+    mixing = shard.mixing
     if mixing is None or _fuses(shard) or mixing.picked is not None:
         return of_tiles(shard)
     if mixing.matrix.size > _MOST_WEIGHTS or shard.n > _MOST_MIXED_ROWS:
         return of_tiles(shard)
-    weights, usable = mixing.matrix.reshape(shard.n, -1), mixing.usable[None]
 
     def of_block(block: Array) -> Array:
         if mixing.is_product and block.size < WORTH_UNROLLING:
             return of_tiles(shard._replace(blocks=[block]))
-        return formula(_mixed_rows(weights, usable, mixing.is_product, block))[0]
+        return formula(mixed_rows(mixing, [block[j : j + 1] for j in range(len(block))]))[0]
 
     return map_columns(of_block, shard._replace(mixing=None), elementwise=True, evenly=True)
 
