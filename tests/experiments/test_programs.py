@@ -72,6 +72,22 @@ def test_a_head_start_on_another_thread_keeps_the_callers_settings(monkeypatch):
     assert beside.drop(columns="train_seconds").equals(in_turn.drop(columns="train_seconds"))
 
 
+def test_runs_whose_rule_calls_python_train_in_turn(monkeypatch):
+    monkeypatch.setattr(programs, "CORES", 2)
+    monkeypatch.setattr(BatchTrainer, "give_head_start", lambda *arguments: head_starts.append(arguments))
+    head_starts = []
+
+    def numpy_mean(updates):
+        def mean(leaf):
+            return jax.pure_callback(lambda rows: np.mean(rows, axis=0), leaf[0], leaf)
+
+        return jax.tree.map(mean, updates)
+
+    history = experiments.sweep({"seed": range(2)}, **SMALL | {"rule": numpy_mean, "rounds": 2}).history
+    assert set(history["seed"]) == {0, 1}
+    assert not head_starts
+
+
 def test_each_program_is_compiled_once_and_a_later_sweep_neither_traces_nor_compiles():
     jax.clear_caches()
     events = []

@@ -6,7 +6,7 @@ import pytest
 from jaxrobust.experiments.errors import UserError
 from jaxrobust.experiments.presentation.panels import arrange
 from jaxrobust.experiments.report.contents import main_tables
-from jaxrobust.experiments.store.results import load_results, read_runs
+from jaxrobust.experiments.store.results import ResultsTable, load_results, read_runs
 from tests.experiments.stored_runs import write_run
 
 
@@ -30,6 +30,14 @@ def test_a_run_its_parent_and_its_sweep_load_alike(tmp_path):
     run = write_run(tmp_path)
     assert load_results(run) == load_results(run.parent) == load_results(tmp_path)
     assert load_results(run)[0]["test_accuracy"] == 0.6
+
+
+def test_the_table_has_a_retrained_runs_result_before_its_sweep_ends(tmp_path):
+    folder = write_run(tmp_path, 0.25)
+    ResultsTable(tmp_path, []).write()
+    (folder / "metrics.csv").write_text((folder / "metrics.csv").read_text().replace("0.25", "0.875"))
+    ResultsTable(tmp_path, []).add([folder])
+    assert pd.read_csv(tmp_path / "results.csv")["test_accuracy"].tolist() == [0.875]
 
 
 def test_a_wrong_folder_is_explained(tmp_path):

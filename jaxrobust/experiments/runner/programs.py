@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jaxrobust.experiments.runner.jobs import CORES, Job
 from jaxrobust.experiments.settings.imports import cached
@@ -55,11 +56,10 @@ class Programs:
         self.batcher, self._cell, self._examples = batcher, run.cell, run.dataset.train
         shape: Any = program_shape((run.cell, run.dataset.train))
         is_on_cpu = jax.default_backend() == "cpu"
-        self._is_small = is_on_cpu and _is_small(*shape)
+        self._is_small, self._calls_python = _traits(*shape) if is_on_cpu else (False, False)
         options = _cpu_options(self._is_small, alone) if is_on_cpu else ()
-        quick = (
-            _cpu_options(True, alone) if is_on_cpu else ()
-        )  # These two are a small part of any run's work.
+        # These two are a small part of any run's work.
+        quick = _cpu_options(True, alone) if is_on_cpu else ()
         self.first_model = _kept(batcher, program.first_model, quick, run.network)
         self.draw_block = _kept(batcher, draw_block, quick, program_shape(run.cell.lottery))
         self.start, self.advance, self.models = (
@@ -88,6 +88,8 @@ class Programs:
     @property
     def leaves_cores_spare(self) -> bool:
         """Whether other runs can train beside one of these, on `executables`."""
+        if self._calls_python:  # A user's callback may keep state, which runs side by side would share.
+            return False
         return self._is_small and self.batcher.width == 1 and CORES > 1 and bool(self._lowered)
 
     @functools.cached_property
@@ -107,12 +109,21 @@ def _kept(
 
 
 @cached
-def _is_small(structure: Any, leaves: tuple[Any, ...]) -> bool:
-    """Whether a round is so little work that compiling takes longer than thousands of rounds.
+def _traits(structure: Any, leaves: tuple[Any, ...]) -> tuple[bool, bool]:
+    """Whether a round is small, and whether it calls Python. Compiling a small one takes longer than thousands.
 
     How XLA compiles changes the rounding, so it must depend neither on a run's length nor on the runs beside it.
     """
-    return peak_bytes(program.traced(*jax.tree.unflatten(structure, leaves))[0].jaxpr) <= _SMALL_BYTES
+    jaxpr = program.traced(*jax.tree.unflatten(structure, leaves))[0].jaxpr
+    return peak_bytes(jaxpr) <= _SMALL_BYTES, _has_callback(jaxpr)
+
+
+def _has_callback(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name.endswith(("_callback", "_print"))
+        or any(map(_has_callback, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _cpu_options(is_small: bool, alone: bool) -> tuple[tuple[str, Any], ...]:
@@ -120,13 +131,9 @@ def _cpu_options(is_small: bool, alone: bool) -> tuple[tuple[str, Any], ...]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if is_small:
         options = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
-        options |= {
-            "xla_disable_hlo_passes": "cpu-parallel-task-assigner"
-        }  # Its loops are too short to share out.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"  # Its loops are too short to share.
         options |= {} if alone else {"xla_cpu_parallel_codegen_split_count": 1}
-    if is_small and jax.__version_info__ < (
-        0,
-        11,
-    ):  # The older code generator, which YNNPACK only slows down.
+    if is_small and jax.__version_info__ < (0, 11):
+        # The older code generator, which YNNPACK only slows down.
         options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
     return tuple(pair for pair in options.items() if pair[0] not in os.environ.get("XLA_FLAGS", ""))

@@ -240,9 +240,8 @@ class BatchTrainer:
         assert config.eval_every is not None
         evaluated = next(iter(progress.pauses.values())).evaluated
         # A sweep's short run is trained again sooner than it is saved.
-        next_save = (
-            0.0 if first.is_alone else on_writer(time.perf_counter) + _WORK_PER_SAVE * _SECONDS_PER_SAVE
-        )
+        delay = 0.0 if first.is_alone else _WORK_PER_SAVE * _SECONDS_PER_SAVE
+        next_save = on_writer(time.perf_counter) + delay
         while evaluated < config.rounds:
             # A run that was stopped, or was given more rounds, may start between two evaluations.
             earliest = max(progress.done, evaluated + 1)

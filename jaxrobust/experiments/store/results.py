@@ -212,6 +212,7 @@ class ResultsTable:
 
     def __init__(self, out: Path, order: Sequence[str]) -> None:
         self._out, self._order = out, order
+        self._is_written = False
 
     def write(self) -> None:
         """Write a row for each finished run in the folder, including those of other shards and earlier grids."""
@@ -224,6 +225,7 @@ class ResultsTable:
             )
             if rows := _rows(folders):
                 storage.write_csv(self._out / storage.RESULTS_FILE, rows)
+                self._is_written = True
 
     def add(self, folders: Sequence[Path]) -> None:
         """Append the rows of runs that have just finished. The whole table is written only if it has to be."""
@@ -239,6 +241,8 @@ class ResultsTable:
                 return False
             # Another shard may have listed a run already. A stale row stays until the sweep's last write.
             new = [row for row in rows if f"\n{row['run_id']},".encode() not in text]
+            if len(new) < len(rows) and not self._is_written:
+                return False  # The earlier sweep's table does not mark its rows as stale.
             storage.append_csv(path, columns, new, synced=False)  # Any later sweep writes the table anew.
         return True
 

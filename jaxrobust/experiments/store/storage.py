@@ -90,9 +90,8 @@ def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _csv_line(values: Iterable[Any]) -> str:
-    return (
-        ",".join([str(value) if type(value) in (float, int) else _as_cell(value) for value in values]) + "\n"
-    )
+    cells = [str(value) if type(value) in (float, int) else _as_cell(value) for value in values]
+    return ",".join(cells) + "\n"
 
 
 def _as_cell(value: Any) -> str:
