@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrobust.attacks.triggers import has_channels_first, like
-from jaxrobust.core.components.checks import check_count, overflows
-from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.components.checks import check_count
+from jaxrobust.core.stack.layout import PyTree, overflows
 
 
 class ClientData(NamedTuple):

@@ -11,7 +11,6 @@ import optax
 from jax import Array
 
 from jaxrobust.core.components.adapters import asked_for, name_of, trusted_index
-from jaxrobust.core.components.checks import overflows
 from jaxrobust.core.components.component import declared, having, parts
 from jaxrobust.core.components.context import (
     KEYWORDS,
@@ -32,6 +31,7 @@ from jaxrobust.core.components.keywords import (
 from jaxrobust.core.components.running import Info
 from jaxrobust.core.components.seating import needs_aliases, seating_key
 from jaxrobust.core.components.tolerance import warn_of_broken_bounds
+from jaxrobust.core.stack.layout import overflows
 from jaxrobust.engine import (
     Attacker,
     Layout,

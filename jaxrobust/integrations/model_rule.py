@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.aggregators import ClippedClustering
 from jaxrobust.core.components.adapters import Adapter, as_component, as_rule, asked_for, is_built_in, name_of
 from jaxrobust.core.components.checks import check_real
 from jaxrobust.core.components.component import compiled, contains, declared, having, needed, parts
@@ -32,9 +33,8 @@ _MOST_CLIENTS = 4096  # If a rule refuses every number of clients up to this one
 # Each number of rows needs its own compilation, so a stack is filled up with absent rows. These are the numbers of
 # clients that people choose, and those at which the kernels change their method.
 _CAPACITIES = (5, 10, 20, 32, 50, 64, 100, 128)
-_MOST_PADDED_VALUES = (
-    2**27
-)  # On more, the absent rows would soon cost more than the compilations that they save.
+# On more values, the absent rows would soon cost more than the compilations that they save.
+_MOST_PADDED_VALUES = 2**27
 
 _OF_NO_LAYER = {"key", "weights", "round_index", "trusted"}  # The keywords that suit a flattened stack too.
 
@@ -125,11 +125,8 @@ class Memory:
             raise ValueError(
                 "the state has other shapes than these stages keep; give them their former arguments"
             )
-        self._state, self._layout, self._population = (
-            jax.tree.unflatten(treedef, arrays),
-            layout,
-            saved["population"],
-        )
+        self._state = jax.tree.unflatten(treedef, arrays)
+        self._layout, self._population = layout, saved["population"]
         self._rows = {client: row for row, client in enumerate(saved["clients"])}
 
 
@@ -202,11 +199,8 @@ class ModelRule:
         if server_lr is None:
             raise TypeError(f"{owner} needs a value for server_lr, not None; pass 1.0")
         check_real(owner, "server_lr", server_lr, above=0, below=np.inf)
-        self.rule, self.server_lr, self._warn = (
-            _with_components(as_rule(rule)),
-            server_lr,
-            functools.cache(warn),
-        )
+        self.rule = _with_components(as_rule(rule))
+        self.server_lr, self._warn = server_lr, functools.cache(warn)
         if server_lr != 1 and (found := having(self.rule, "takes_deltas")):
             raise ValueError(
                 f"the result of {name_of(found[0])} must be added to the model as it is, so {owner} needs server_lr=1.0"
@@ -256,9 +250,8 @@ class ModelRule:
             jax.eval_shape(lambda sent: self.rule.step(sent, state, client_ids=ids, **keywords), sent)
             return None, info
         new = deltas.moved(update, self.server_lr)
-        for name in deltas.variances_at_risk(
-            new
-        ):  # Only a warning, since a positive parameter may cross zero.
+        # Only a warning, since a positive parameter may cross zero.
+        for name in deltas.variances_at_risk(new):
             self._warn(
                 f"The array {name!r} turns negative or zero through the server's step alone. "
                 f"If it is a variance, as BatchNorm's, name it and its mean in statistics=[{name!r}, ...]"
@@ -269,9 +262,17 @@ class ModelRule:
         return model | new, info
 
     def _may_pad(self, rows: int, layout: Layout, keywords: dict[str, Any]) -> bool:
-        has_weights_by_row = "weights" not in keywords or np.shape(keywords["weights"]) == (rows,)
-        takes_mask = self._is_built_in and not having(self.rule, "refuses_absent_rows")
-        return takes_mask and has_weights_by_row and _capacity(rows) * layout.size <= _MOST_PADDED_VALUES
+        """Whether absent rows, which spare a compilation for each number of clients, give the same result."""
+        capacity = _capacity(rows)
+        windows = [part.window for part in parts(self.rule) if isinstance(part, ClippedClustering)]
+        return (
+            self._is_built_in
+            and not having(self.rule, "refuses_absent_rows")
+            and all(capacity <= window for window in windows)  # A window needs room for the absent rows too.
+            and "trusted" not in keywords  # That position may count from the last row.
+            and ("weights" not in keywords or np.shape(keywords["weights"]) == (rows,))
+            and capacity * layout.size <= _MOST_PADDED_VALUES
+        )
 
     def _may_flatten(self, layout: Layout, state: PyTree, keywords: dict[str, Any]) -> bool:
         """Whether one matrix, which compiles three times as fast as many leaves, gives the same result."""

@@ -194,10 +194,8 @@ class StateDictAttacker(_Saved):
             **context: Further keywords of the attack's step, such as `key` and `round_index`.
         """
         arrays, clients = _arrays(model, "the global model"), _clients(model, honest)
-        ids, self._uses_tensors = (
-            _ids(client_ids, len(clients) + self._attack.f),
-            _holds_tensors(model.values()),
-        )
+        ids = _ids(client_ids, len(clients) + self._attack.f)
+        self._uses_tensors = _holds_tensors(model.values())
         models, server = _trained_arrays(arrays, clients, ids, server_model)
         deltas, keywords, server_lr = Deltas(arrays, models, self._statistics), _keywords(context), 1.0
         if isinstance(against, StateDictAggregator):

@@ -73,6 +73,21 @@ def test_a_bound_that_cannot_be_checked_is_refused():
         Vague(f=1)(np.ones(5))
 
 
+def test_integers_that_would_wrap_round_are_refused():
+    with jax.enable_x64(False), pytest.raises(ValueError, match="cast it to floats"):
+        aggregators.median(np.array([2**33, 2**34, 2**35]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_doubles_are_stacked_without_a_warning():
+    np.testing.assert_array_equal(jr.stack([np.ones(2), np.zeros(2)]), [[1, 1], [0, 0]])
+
+
+def test_a_negative_trusted_position_counts_from_the_last_row_under_a_mask_too():
+    rows, present = np.array([0.0, 1.0, 2.0, 8.0, 9.0, 10.0]), np.arange(6) > 0
+    np.testing.assert_allclose(aggregators.monna(rows, f=2, present=present, trusted=-1), 9)
+
+
 def test_integers_become_floats():
     assert aggregators.median(np.array([[1], [2]]))[0] == 1.5
 

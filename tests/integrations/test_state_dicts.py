@@ -195,6 +195,20 @@ def test_every_stage_gives_what_it_gives_on_the_clients_own_rows_and_layers(name
             assert info[entry].shape == values.shape
 
 
+@pytest.mark.parametrize(
+    ("rule", "given", "meant"),
+    [
+        (aggregators.MoNNA(2), {"trusted": -1}, {"trusted": 6}),
+        (aggregators.ClippedClustering(window=7), {}, {}),
+    ],
+    ids=["last row", "window of one round"],
+)
+def test_what_refers_to_the_number_of_rows_refers_to_the_clients(rule, given, meant):
+    deltas = deltas_of(7, 0)
+    new = aggregate_state_dicts(rule, ZERO, models_of(ZERO, deltas), **given)
+    np.testing.assert_allclose(new["w"], rule(deltas, **meant)["w"], atol=1e-6)
+
+
 def test_a_changing_number_of_clients_is_traced_once_and_too_few_are_refused(monkeypatch):
     traces, aggregate = [], aggregators.TrimmedMean.aggregate
     monkeypatch.setattr(

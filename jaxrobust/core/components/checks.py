@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxrobust.core.stack.tensors import to_numpy
 
@@ -18,14 +17,6 @@ def is_traced(value: Any) -> bool:
         value: Any value.
     """
     return isinstance(value, jax.core.Tracer)
-
-
-def overflows(values: Any) -> bool:
-    """Whether a NumPy array holds integers that would wrap round in jax's, which have 32 bits by default."""
-    if not isinstance(values, np.ndarray | np.integer) or values.dtype.kind not in "iu" or not values.size:
-        return False
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype))
-    return bool(values.min() < limits.min or values.max() > limits.max)
 
 
 def _refuse_stack(owner: str, name: str, value: Any) -> None:

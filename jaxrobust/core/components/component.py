@@ -251,9 +251,10 @@ def _contents(value: Any) -> list[Any]:
     found = [value]
     if isinstance(value, Component):
         value = vars(value)
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ():
-        if type(part) not in _PLAIN:
-            found += _contents(part)
+    if isinstance(value, (dict, tuple)):
+        for part in value.values() if isinstance(value, dict) else value:
+            if type(part) not in _PLAIN:
+                found += _contents(part)
     return found
 
 

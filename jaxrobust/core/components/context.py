@@ -337,7 +337,9 @@ def trusted_position(rows: Rows, context: Context, index: int) -> Count:
         index: The rule's own index of the trusted row, as for `position_of`.
     """
     trusted: Count | None = context.get("trusted")
-    return position_of(rows, context, index) if trusted is None else trusted
+    if trusted is None:
+        return position_of(rows, context, index)
+    return jnp.where(trusted < 0, trusted + len(rows), trusted)
 
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.components.checks import check_real, is_traced, overflows
+from jaxrobust.core.components.checks import check_real, is_traced
 from jaxrobust.core.components.component import Component, declared, parts
 from jaxrobust.core.components.context import FUNCTIONS, KEYWORDS, Context
-from jaxrobust.core.stack.layout import PyTree
+from jaxrobust.core.stack.layout import PyTree, overflows
 
 OFFERED = (
     "offered"  # This internal keyword holds a dict of further keywords, which a stage is free to ignore.

@@ -184,9 +184,9 @@ def once(stage: Stage, updates: PyTree, keywords: dict[str, Any]) -> PyTree:
         return _once(updates, stage, keywords)
     (stack,) = host.aligned([updates])
     result, factors = _once_or_factors(stack, stage, keywords)
-    return (
-        result if factors is None else host.scaled(np.asarray(stack), factors, in_place=stack is not updates)
-    )
+    if factors is None:
+        return result
+    return host.scaled(np.asarray(stack), factors, in_place=stack is not updates)
 
 
 @functools.partial(compiled, quick=True)
@@ -352,7 +352,6 @@ class Sparsifier(Stage):
     """
 
     moves_with_data = False
-
     by_layer = True
 
     def compress(

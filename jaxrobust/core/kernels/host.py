@@ -104,7 +104,7 @@ def stacked(rows: Sequence[Any]) -> Any:
     """Stacks arrays in one copy. The result is an aligned NumPy array if all of them are NumPy's."""
     if not all(isinstance(row, np.ndarray) for row in rows):
         return jnp.stack([jnp.asarray(row, jnp.result_type(row)) for row in rows])
-    dtype = jnp.result_type(*{row.dtype for row in rows})
+    dtype = jnp.result_type(*{jax.dtypes.canonicalize_dtype(row.dtype) for row in rows})
     with np.errstate(over="ignore"):
         return np.stack(rows, out=empty(((len(rows), *rows[0].shape), dtype))[0], casting="unsafe")
 

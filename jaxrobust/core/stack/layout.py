@@ -95,10 +95,20 @@ def _refuse_dtype(stack: PyTree, index: int) -> None:
     )
 
 
+def overflows(values: Any) -> bool:
+    """Whether a NumPy array holds integers that would wrap round in jax's, which have 32 bits by default."""
+    if not isinstance(values, np.ndarray | np.integer) or values.dtype.kind not in "iu" or not values.size:
+        return False
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype))
+    return bool(values.min() < limits.min or values.max() > limits.max)
+
+
 def count_rows(stack: PyTree) -> int:
     """Checks a stack and returns its number of rows, at once if it is a single array of floats."""
     if getattr(getattr(stack, "dtype", None), "kind", None) == "f" and stack.shape:
         return int(stack.shape[0])
+    if any(map(overflows, jax.tree.leaves(stack))):
+        raise ValueError("the stack holds integers that would wrap round in JAX's 32 bits; cast it to floats")
     return Layout.of(stack)[1]
 
 
