@@ -49,19 +49,20 @@ def final_error(defence, attack, key, splits):
     return -jnp.expm1(-losses(4 * state.params, digits.validation.x, digits.validation.y)).mean()
 
 
-start = aggregators.DiscountedMedian(discount=0.3, sharpness=2.0, opposition=0.0, smoothing=0.3)
+start = aggregators.DiscountedMedian(discount=0.1, sharpness=2.0, smoothing=0.1)
+splits = jax.tree.map(lambda *each: jnp.stack(each), *map(dealt, range(SPLIT_COUNT)))
+lookahead = attacks.Lookahead(F, rounds=ROUNDS)
 fit = jr.fit_rule(
     {"rule": start, "lr": 0.3},
     final_error,
-    attacks=[None, attacks.Lookahead(F, rounds=ROUNDS)],
+    attacks=[None, lookahead],
     key=jax.random.key(0),
-    args=[jax.tree.map(lambda *each: jnp.stack(each), *map(dealt, range(SPLIT_COUNT)))],
+    args=[splits],
     steps=int(sys.argv[1]) if sys.argv[1:] else 40,
-    learning_rate=0.2,
-    spread=0.2,
 )
-for when, errors in {"first": fit.losses[:5], "last": fit.losses[-5:]}.items():
-    print(
-        f"{when} steps: an error of {errors[:, 0].mean():.1%}, and {errors[:, 1].mean():.1%} under Lookahead"
-    )
 print({name: round(value, 2) for name, value in fit.values.items()})
+
+judged = jax.jit(final_error)
+for name, defence in {"Start": {"rule": start, "lr": 0.3}, "Fitted": fit.rule}.items():
+    errors = [judged(defence, lookahead, key, splits) for key in jax.random.split(jax.random.key(1), 8)]
+    print(f"{name}: an error of {np.mean(errors):.1%} under Lookahead")

@@ -23,7 +23,7 @@ _EXTRA = {
     "optimize": {"steps": 2, "starts": 1},
     "lookahead": {"steps": 1, "horizon": 4, "every": 1},
     "lookahead_backdoor": {"steps": 1, "horizon": 4, "every": 1},
-    "discounted_median": {"discount": 1.2, "sharpness": 2.5, "opposition": 0.7, "smoothing": 0.3},
+    "discounted_median": {"discount": 1.2, "sharpness": 2.5, "smoothing": 0.3},
     "huber": {"threshold": 3.0},
     "clipped_clustering": {"max_radius": 1e12, "window": 100},
     "adaptive_zeroing": {"estimate": 1.0},

@@ -168,7 +168,7 @@ def huber(x, threshold):
     return z
 
 
-def discounted_median(x, a, s, b, smoothing):
+def discounted_median(x, a, s, smoothing):
     radii = np.sort([norms(x - row) for row in x], axis=1)[:, len(x) // 2]
     spread = np.sort(radii)[len(x) // 2]
 
@@ -183,9 +183,7 @@ def discounted_median(x, a, s, b, smoothing):
     z = weiszfeld(x[radii <= spread].mean(axis=0), 1)
     pulls = (x - z) / lengths(z)[:, None]
     cosines = [np.delete(pulls, i, axis=0) @ pull for i, pull in enumerate(pulls)]
-    crowding = np.array(
-        [(1 + np.sum(c[c > 0] ** s)) ** a / (1 + np.sum(c[c < 0] ** 2)) ** b for c in cosines]
-    )
+    crowding = np.array([(1 + np.sum(c[c > 0] ** s)) ** a for c in cosines])
     return weiszfeld(z, np.minimum(1, np.exp(np.median(np.log(crowding))) / crowding))
 
 
@@ -411,7 +409,7 @@ STAGES = {
     "momentum": lambda x: 0.1 * x,
     "faba": lambda x: faba(x, 2),
     "ctma": lambda x: ctma(x, 2, trimmed_mean(x, 2)),
-    "discounted_median": lambda x: discounted_median(x, 1.2, 2.5, 0.7, 0.3),
+    "discounted_median": lambda x: discounted_median(x, 1.2, 2.5, 0.3),
     "huber": lambda x: huber(x, 3.0),
     "clipped_clustering": clipped_clustering,
     "adaptive_zeroing": lambda x: adaptive_zeroing(x, 1.0)[0],

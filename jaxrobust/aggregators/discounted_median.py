@@ -29,13 +29,11 @@ class DiscountedMedian(Aggregator, name="discounted_median"):
 
     discount: Real = 1.12
     sharpness: Real = 2.11
-    opposition: Real = 0.94
     smoothing: Real = 0.09
 
     def check(self) -> None:
         check_real(self.name, "discount", self.discount, least=0, most=4)
         check_real(self.name, "sharpness", self.sharpness, least=1, below=jnp.inf)
-        check_real(self.name, "opposition", self.opposition, least=-4, most=4)
         check_real(self.name, "smoothing", self.smoothing, above=0, below=jnp.inf)
 
     def aggregate(self, rows: Rows, context: Context) -> Aggregate:
@@ -47,15 +45,17 @@ class DiscountedMedian(Aggregator, name="discounted_median"):
             return jnp.maximum(jnp.where(gram.valid, gram.distances_to_average(w), 0), nu)
 
         def weiszfeld(w: Array, votes: Array) -> Array:
-            return lax.fori_loop(0, _STEPS, lambda _, w: engine.normalised(votes * (nu / lengths(w))), w)
+            def step(_: Array, w: Array) -> Array:
+                return engine.normalised(votes * (nu / lengths(w)))
+
+            return jnp.asarray(lax.fori_loop(0, _STEPS, step, w))
 
         w = weiszfeld(engine.normalised(central.astype(rows.dtype)), gram.valid.astype(rows.dtype))
         cosines = _pull_cosines(gram, w, lengths(w))
         allies = jnp.sum(
             jnp.where(cosines > 0, jnp.where(cosines > 0, cosines, 1) ** self.sharpness, 0), axis=1
         )
-        opponents = jnp.sum(jnp.minimum(cosines, 0) ** 2, axis=1)
-        crowding = self.discount * jnp.log1p(allies) - self.opposition * jnp.log1p(opponents)
+        crowding = self.discount * jnp.log1p(allies)
         usual = engine.median_of(jnp.where(gram.valid, crowding, jnp.inf), jnp.sum(gram.valid))
         # No vote is above one, or attackers would gain by seeming less crowded than honest clients are.
         votes = jnp.where(gram.valid, jnp.exp(jnp.minimum(usual - crowding, 0)), 0)
@@ -67,7 +67,6 @@ def discounted_median(
     *,
     discount: Real = DiscountedMedian.discount,
     sharpness: Real = DiscountedMedian.sharpness,
-    opposition: Real = DiscountedMedian.opposition,
     smoothing: Real = DiscountedMedian.smoothing,
     present: Mask = None,
 ) -> PyTree:
@@ -76,12 +75,12 @@ def discounted_median(
     $$ \hat x = \mathrm{argmin}_z \sum_i v_i \lVert z - x_i \rVert, \qquad v_i = \min(1, \mathrm{median}(k) / k_i) $$
 
     Every client pulls on the geometric median with a force of one, so $f$ attackers who agree pull with a force of
-    $f$. Here they lose their votes by agreeing, and attackers who pull at right angles reach only $\sqrt f$.
+    $f$. Here they lose part of their votes by agreeing, and if they pull at right angles they reach only $\sqrt f$.
 
     With $c_{ij}$ the cosine between two different updates as seen from the plain geometric median, an update's
     crowding is:
 
-    $$ k_i = \Big(1 + \sum_{c_{ij} > 0} c_{ij}^s \Big)^a \Big/ \Big(1 + \sum_{c_{ij} < 0} c_{ij}^2 \Big)^b $$
+    $$ k_i = \Big(1 + \sum_{c_{ij} > 0} c_{ij}^s \Big)^a $$
 
     Each of the two medians takes 8 Weiszfeld steps. An even number of crowdings has the geometric mean of the middle
     two as its median. The defaults were learnt against Lookahead with `fit_rule`, and none has a unit.
@@ -90,9 +89,8 @@ def discounted_median(
 
     Args:
         updates: A stack of n client updates.
-        discount: The exponent $a$. With 0 for it and for `opposition`, this is the geometric median.
+        discount: The exponent $a$. With 0, this is the geometric median.
         sharpness: The exponent $s$. A higher one counts only close agreement.
-        opposition: The exponent $b$, which gives votes back to a client whom others pull against.
         smoothing: The floor on the distances, in the steps and in the cosines, as a share of the updates' spread.
             The spread is the median radius that a ball around an update needs to cover a majority.
         present: A boolean mask of the clients that take part, by default all of them.
@@ -112,4 +110,4 @@ def discounted_median(
         >>> round(float(discounted_median(jnp.array([1.0, 2.0, 3.0, 4.0, 1e9]))))
         3
     """
-    return DiscountedMedian(discount, sharpness, opposition, smoothing)(updates, present=present)
+    return DiscountedMedian(discount, sharpness, smoothing)(updates, present=present)
