@@ -154,6 +154,12 @@ def test_an_own_metric_that_fell_with_the_loss_was_taken_the_wrong_way(tmp_path,
     assert bool(corrections.since(stored, tmp_path / "old")) == is_stale
 
 
+def test_an_attack_without_an_end_stays_one_when_its_config_is_read_again():
+    typed = resolve(make_config({"attack": "lookahead:rounds=none", "byzantine": 2}))
+    stored = migration.upgraded({"format_version": 1, "attack": "lookahead"})["attack"]
+    assert "rounds=none" in typed.attack and stored == typed.attack == resolve(typed).attack
+
+
 def test_a_run_of_release_0_1_opens_whatever_its_own_attack_means_by_fraction(tmp_path):
     stored = stored_by("0.1.0", tmp_path / "old", attack="never_imported.attack:fraction=half")
     assert corrections.since(stored, None) == []

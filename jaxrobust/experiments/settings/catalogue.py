@@ -140,6 +140,8 @@ class Choice(NamedTuple):
             if key in self.parameters
             if value != self.parameters[key].default or (with_defaults and value is not None)
         }
+        if with_defaults and getattr(self.factory, "spans_run", False) and "rounds" in self.parameters:
+            shown["rounds"] = self.arguments["rounds"]  # Left out, None would read as the run's length.
         return format_stage(self.name, shown | ({DEFINITION: self.digest} if self.digest else {}))
 
     def context(self) -> dict[str, bool]:
