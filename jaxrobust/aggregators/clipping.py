@@ -202,6 +202,7 @@ class CenteredClipping(Aggregator, name="centered_clipping"):
     """
 
     takes = ("center",)
+    warm_starts = True
     promise = "bounded"
     moves_with_data = False
     symmetric = True

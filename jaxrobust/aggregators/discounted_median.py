@@ -27,9 +27,9 @@ class DiscountedMedian(Aggregator, name="discounted_median"):
     symmetric = True
     assumes_majority = True
 
-    discount: Real = 1.12
-    sharpness: Real = 2.11
-    smoothing: Real = 0.09
+    discount: Real = 0.54
+    sharpness: Real = 3.31
+    smoothing: Real = 0.07
 
     def check(self) -> None:
         check_real(self.name, "discount", self.discount, least=0, most=4)

@@ -303,7 +303,10 @@ class Judge:
         self, server: Simulation, score: Score, foresight: int | None, rounds_left: Count | None = None
     ) -> None:
         self._server, self._score = server, score
-        self.rounds = (foresight or _FORESIGHT) if jax.tree.leaves(server.context.get("rule_state")) else 1
+        rule, has_state = server.context["against"], jax.tree.leaves(server.context.get("rule_state"))
+        # Foresight holds the honest updates still. A start that follows them would settle, which misleads the search.
+        usual = 1 if rule.warm_starts and not rule.per_client else _FORESIGHT
+        self.rounds = (foresight or usual) if has_state else 1
         self._rounds_left = self.rounds if rounds_left is None else rounds_left
 
     def __call__(self, offsets: Array) -> tuple[Array, Array]:

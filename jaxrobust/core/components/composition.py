@@ -22,6 +22,7 @@ from jaxrobust.core.stack.rows import Rows
 class _Wrapper(Stage):
     needs = inherited()
     per_client = inherited(any)
+    warm_starts = inherited(any)
     keeps_identity = inherited(all)
     moves_with_data = inherited(all)
 

@@ -57,6 +57,8 @@ class Stage(Component):
             model as it is. Training that gives it gradients, or scales the result, then refuses the stage.
         adapts_radius: Whether it clips to a radius that it takes from the rows of the step. One client can then
             change what the others contribute, which a privacy account must know.
+        warm_starts: Whether its state is only the point from which its next step starts. An attacker has then no
+            memory to plan against.
         returns_signs: Whether the result has entries of size 1 whatever the size of the rows, so that it cannot
             stand for a model.
         refuses_absent_rows: Whether the stage cannot take a `present` mask.
@@ -70,6 +72,7 @@ class Stage(Component):
     assumes_majority: ClassVar[bool] = False
     takes_deltas: ClassVar[bool] = False
     adapts_radius: ClassVar[bool] = False
+    warm_starts: ClassVar[bool] = False
     returns_signs: ClassVar[bool] = False
     refuses_absent_rows: ClassVar[bool] = False
     by_layer: ClassVar[bool] = False
