@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxrobust as jr
 from jaxrobust import aggregators, attacks, engine
 from jaxrobust.attacks.formations import Deployment, Formation
-from jaxrobust.attacks.search import Simulation
+from jaxrobust.attacks.search import Judge, Simulation
 from tests.attacks import zoo
 from tests.catalogue import KEY, normal
 
@@ -100,3 +100,13 @@ def test_optimize_goes_to_the_edge_of_a_ban_unless_it_sees_only_this_round(ids):
 
     assert lengths(1).min() > 50
     assert 1.5 < np.median(lengths(10)) <= 2
+
+
+@pytest.mark.parametrize(
+    ("before", "foresight", "rounds"),
+    [(aggregators.NNM(3), None, 1), (aggregators.NNM(3), 4, 4), (aggregators.Momentum(), None, 10)],
+)
+def test_attackers_plan_against_a_memory_but_not_against_a_warm_start(before, foresight, rounds):
+    rule = jr.chain(before, aggregators.CenteredClipping(1.0))
+    server = types.SimpleNamespace(context={"against": rule, "rule_state": rule.init(HONEST)})
+    assert Judge(server, jnp.sum, foresight).rounds == rounds
