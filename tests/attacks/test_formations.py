@@ -1,5 +1,7 @@
 """Attackers who differ: the geometry of their formations, and the rules that those get past."""
 
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
