@@ -44,6 +44,7 @@ nav:
           - adaptive.md
           - comparing.md
           - leaderboard.md
+          - learning.md
           - detection.md
           - backdoors.md
           - neurotoxin.md

@@ -47,6 +47,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
     "Robust centres, and spectral rules": {
         "Geometric\nmedian": aggregators.GeometricMedian(),
+        "Discounted\nmedian": aggregators.DiscountedMedian(),
         "Huber": aggregators.Huber(threshold=1.0),
         "SMEA": aggregators.SMEA(F),
         "CAF": aggregators.CAF(F),

@@ -302,9 +302,10 @@ class PlannedAttack(TrainingAttack):
         last = state["offsets"] if self.steps else None  # From there, the ascent goes on where it stopped.
         if judge.rounds > 1:  # A rule with a memory may trust most those whose updates do not change at all.
             last = state["offsets"] + jnp.where(state["attacks"] > 0, state["mean"] - server.mean, 0)[None]
-        found = best_formation(
-            server, judge, direction, next_trials(state["formation"], state["attacks"]), last
-        )
+        trials = next_trials(state["formation"], state["attacks"])
+        if self.every == 1:  # Nothing is skipped, so no loop depends on the data.
+            trials = trials._replace(due=len(trials.reaches))
+        found = best_formation(server, judge, direction, trials, last)
         if not self.steps:
             return found
         if reason := why_no_derivative(lambda offset: server.score(progress, offset), server.mean):
@@ -398,6 +399,7 @@ class Lookahead(PlannedAttack, name="lookahead"):
             the whole `horizon`. The command line fills in `--rounds`.
         horizon: The most gradient steps in a forecast. Under FedAvg, each round takes its local steps of them.
         every: The plan is renewed in the first 16 rounds of attack and the last 6, and else once in this many.
+            With 1, every round also tries every formation.
         memory: How many of their latest examples the attackers remember. They are part of the run's state.
         steps: The steps of gradient ascent in each round. With 0, the attack is weaker but compiles sooner.
         foresight: Against a rule with state, updates are judged by what they go on achieving when they are sent
@@ -475,6 +477,7 @@ class LookaheadBackdoor(PlannedAttack, Backdoor, name="lookahead_backdoor"):
         rounds: The length of the run, at whose end every forecast stops.
         horizon: The most gradient steps in a forecast.
         every: The plan is renewed in the first 16 rounds of attack and the last 6, and else once in this many.
+            With 1, every round also tries every formation.
         memory: How many of their latest examples the attackers remember.
         steps: The steps of gradient ascent in each round.
         foresight: The rounds for which the attackers plan against a rule's state, by default 10.
