@@ -34,6 +34,7 @@ PAGES = {
 }
 # Users receive instances of these classes and never construct one. Only the members named here are public.
 RECEIVED = {
+    "jaxrobust.experiments.ComparisonResult": ["differences", "by_attack", "trials"],
     "jaxrobust.engine.Rows": [
         *("n", "count", "present", "d", "dtype", "layout", "temperature", "of", "where_present", "position"),
         *("zeros", "replaced", "scaled", "mixed", "selected", "absent_as_zero"),

@@ -118,9 +118,8 @@ class _Reader:
                 for name, one in signature.parameters.items()
             ]
         else:
-            is_written = (
-                kind.__init__.__module__ != "typing" if signature.parameters else False
-            )  # A protocol's is not.
+            # A protocol's constructor is not ours, and nor is a DataFrame's.
+            is_written = bool(signature.parameters) and kind.__init__.__module__.startswith("jaxrobust")
             parameters = list(self._function("__init__", kind.__init__).parameters) if is_written else []
         return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
 
