@@ -75,6 +75,10 @@ class ComparisonResult(pd.DataFrame):  # type: ignore[misc]
 
     _metadata = ("differences", "by_attack", "trials")
 
+    differences: pd.DataFrame
+    by_attack: pd.DataFrame
+    trials: pd.DataFrame
+
 
 def planned_runs(*sweeps: Sweep) -> pd.DataFrame:
     return _frame(
