@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxrobust.auditing import Finding
-from jaxrobust.experiments.console import caution, is_command, say
+from jaxrobust.experiments.console import caution, is_command, say, show
 from jaxrobust.experiments.errors import UserError, same_word
-from jaxrobust.experiments.judging.leaderboard import finished_layout, leaderboard_cells, listed
+from jaxrobust.experiments.judging.comparison import AFTER_THE_SHARDS, why_not_run
+from jaxrobust.experiments.judging.leaderboard import leaderboard_cells, listed
 from jaxrobust.experiments.judging.one_round import clean_rounds, findings
 from jaxrobust.experiments.judging.publishing import publish, setting_note
-from jaxrobust.experiments.presentation.naming import advice, joined
-from jaxrobust.experiments.presentation.panels import Arrangement, Panel, Spread
+from jaxrobust.experiments.presentation.naming import Naming, advice, joined
+from jaxrobust.experiments.presentation.panels import Arrangement, Panel, Spread, arrange
 from jaxrobust.experiments.presentation.tables import (
     MISSING,
     Entry,
@@ -26,7 +27,7 @@ from jaxrobust.experiments.settings.config import RunConfig
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.syntax import NONE
 from jaxrobust.experiments.store import storage
-from jaxrobust.experiments.store.results import StoredRun
+from jaxrobust.experiments.store.results import StoredRun, read_run, with_staleness
 
 # Every built-in attack on the accuracy. Those with a strength that matters come at several.
 ATTACKS = (
@@ -168,9 +169,23 @@ def _record(panel: Panel, rule: str, line: _Line) -> dict[str, Any]:
     }
 
 
+def _finished_layout(folder: Path, plan: Plan) -> Arrangement | None:
+    """The plan's runs, whatever else the folder holds. None for a shard, or if no run has ended."""
+    if not plan.is_whole:
+        show(AFTER_THE_SHARDS)
+        return None
+    planned = {run.folder_name for run in plan.runs}
+    runs = [read_run(path) for path in storage.run_folders(folder) if path.name in planned]
+    if not any(run.has_ended for run in runs):
+        return None
+    layout = arrange(with_staleness(runs), Naming.of(folder))
+    layout.notes.extend(map(advice, why_not_run(plan.impossible + plan.broken)))
+    return layout
+
+
 def show_audit(folder: Path, plan: Plan) -> list[dict[str, Any]]:
     """Attacks one round of each rule whose runs have ended, and writes audit.md, .tex and .csv to the folder."""
-    if (layout := finished_layout(folder, plan)) is None:
+    if (layout := _finished_layout(folder, plan)) is None:
         return []
     configs = {run.folder_name: run.config for run in plan.runs}
     rounds = clean_rounds(plan.runs[0].config)

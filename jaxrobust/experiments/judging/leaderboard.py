@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrobust.experiments.console import say, show
+from jaxrobust.experiments.console import say
 from jaxrobust.experiments.errors import UserError, same_word
-from jaxrobust.experiments.judging.comparison import AFTER_THE_SHARDS, TUNING_FOLDER, why_not_run
+from jaxrobust.experiments.judging.comparison import TUNING_FOLDER
 from jaxrobust.experiments.judging.design import Design, read_design
 from jaxrobust.experiments.judging.presets import PRESETS, around
 from jaxrobust.experiments.judging.publishing import (
@@ -20,15 +20,14 @@ from jaxrobust.experiments.judging.publishing import (
 )
 from jaxrobust.experiments.judging.ranges import Ranges, read_ranges
 from jaxrobust.experiments.judging.verdict import Standing, Verdict
-from jaxrobust.experiments.presentation.naming import Naming, Phrase, advice
-from jaxrobust.experiments.presentation.panels import Arrangement, Spread, arrange
+from jaxrobust.experiments.presentation.naming import Phrase
+from jaxrobust.experiments.presentation.panels import Spread
 from jaxrobust.experiments.presentation.tables import MISSING, Entry, spread_columns
-from jaxrobust.experiments.runner.plan import Plan
 from jaxrobust.experiments.settings import grid
 from jaxrobust.experiments.settings.grid import GridCell
 from jaxrobust.experiments.settings.syntax import NONE, choose
 from jaxrobust.experiments.store import corrections, storage
-from jaxrobust.experiments.store.results import read_run, with_staleness
+from jaxrobust.experiments.store.results import read_run
 from jaxrobust.experiments.store.tally import FPR, RECALL
 
 FILE_KEYS = ("grid", "tune", "trials", "seeds", "tuning_seeds")
@@ -120,20 +119,6 @@ def stored_trials(folder: Path | None) -> int | None:
         f"{folder} holds a leaderboard without tuning, so this one has none; to tune, give --trials or a new --out."
     )
     return 0
-
-
-def finished_layout(folder: Path, plan: Plan) -> Arrangement | None:
-    """The plan's runs, whatever else the folder holds. None for a shard, or if no run has ended."""
-    if not plan.is_whole:
-        show(AFTER_THE_SHARDS)
-        return None
-    planned = {run.folder_name for run in plan.runs}
-    runs = [read_run(path) for path in storage.run_folders(folder) if path.name in planned]
-    if not any(run.has_ended for run in runs):
-        return None
-    layout = arrange(with_staleness(runs), Naming.of(folder))
-    layout.notes.extend(map(advice, why_not_run(plan.impossible + plan.broken)))
-    return layout
 
 
 def _costs(line: Standing) -> dict[str, float]:
